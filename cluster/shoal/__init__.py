@@ -1,0 +1,1 @@
+"""Shoal: an inference cluster for GGUF models."""

@@ -1,0 +1,1 @@
+"""The vocabulary that the launcher, the router and the workers share."""
