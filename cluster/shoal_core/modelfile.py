@@ -17,6 +17,7 @@ from shoal_core.errors import ModelError
 
 T = TypeVar("T")
 
+LFS_POINTER = b"version https://git-lfs"
 SPLIT_SUFFIX = re.compile(r"-(?P<part>\d{5})-of-(?P<parts>\d{5})\.gguf$")
 
 _REQUIRED: Any = object()
@@ -134,7 +135,7 @@ def _check_magic(path: Path) -> None:
         head = file.read(64)
     if not head:
         raise ValueError("the file is empty")
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(LFS_POINTER):
         raise ValueError("a Git LFS pointer, not the model itself (run `git lfs pull`)")
     if not head.startswith(b"GGUF"):
         raise ValueError("not a GGUF file")

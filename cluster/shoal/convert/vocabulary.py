@@ -1,0 +1,236 @@
+"""From a Hugging Face tokenizer to GGUF's `tokenizer.*` keys."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+from pydantic import BaseModel, RootModel
+
+from shoal.convert.architecture import Config
+from shoal.convert.checkpoint import read_json, read_text
+from shoal.convert.sentencepiece import Token, read_pieces
+from shoal_core.errors import ModelError
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# GGUF stores only a name for the way that text is cut into words. These are the cuts it stands for.
+_PRE_TOKENIZERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "llama-bpe",
+    (_WORDS.replace("DIGITS", r"\p{N}"),): "qwen2",
+}
+_CONTROL_SPELLING = re.compile(r"<\|.+\|>")
+_BYTE_SPELLING = re.compile(r"<0x[0-9A-F]{2}>")
+
+Step = dict[str, Any]  # a normalizer, pre-tokenizer or post-processor
+
+
+class _AddedToken(BaseModel):
+    id: int = -1
+    content: str
+    special: bool = False
+
+
+class _Model(BaseModel):
+    type: str = "BPE"
+    vocab: dict[str, int] | list[Any] = {}
+    merges: list[tuple[str, str] | str] = []
+    byte_fallback: bool = False
+    unk_token: str | None = None
+
+    def pairs(self) -> list[str]:
+        return [merge if isinstance(merge, str) else " ".join(merge) for merge in self.merges]
+
+
+class _Tokenizer(BaseModel):
+    model: _Model = _Model(byte_fallback=True)
+    added_tokens: list[_AddedToken] = []
+    normalizer: Step | None = None
+    pre_tokenizer: Step | None = None
+    post_processor: Step | None = None
+
+
+class _NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class _Settings(BaseModel):
+    bos_token: str | _AddedToken | None = None
+    eos_token: str | _AddedToken | None = None
+    unk_token: str | _AddedToken | None = None
+    pad_token: str | _AddedToken | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    add_prefix_space: bool | None = None
+    added_tokens_decoder: dict[int, _AddedToken] = {}
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+class _Generation(BaseModel):
+    eos_token_id: int | list[int] | None = None
+
+
+def read_vocabulary(folder: Path, config: Config) -> dict[str, Any]:
+    path, pieces_path = folder / "tokenizer.json", folder / "tokenizer.model"
+    tokenizer = read_json(path, _Tokenizer, optional=pieces_path.exists())
+    settings = read_json(folder / "tokenizer_config.json", _Settings, optional=True)
+    is_sentencepiece = tokenizer.model.byte_fallback
+    keys: dict[str, Any]
+    if is_sentencepiece:
+        base, prefix = _sentencepiece(path, pieces_path, tokenizer)
+        prefix = prefix if settings.add_prefix_space is None else settings.add_prefix_space
+        keys = {"model": "llama", "add_space_prefix": prefix}
+    else:
+        base = {id_: Token(text, TokenType.NORMAL) for text, id_ in _ids(path, tokenizer).items()}
+        keys = {"model": "gpt2", "pre": _pre(path, tokenizer), "merges": tokenizer.model.pairs()}
+    if max(base, default=0) >= config.vocab_size:
+        raise ModelError(f"{path}: {len(base):,} tokens, but vocab_size is {config.vocab_size:,}")
+
+    known = base | _added_tokens(folder, tokenizer, settings, base)
+    # There is one token for each row of the embedding, which is often padded to a round number.
+    tokens = [
+        known.get(i) or Token(f"[PAD{i}]", TokenType.UNUSED) for i in range(config.vocab_size)
+    ]
+    keys["tokens"] = [token.text for token in tokens]
+    keys["token_type"] = [int(token.type) for token in tokens]
+    if is_sentencepiece:
+        keys["scores"] = [token.score for token in tokens]
+    keys |= _special_ids(folder, config, settings, keys["tokens"])
+    adds_bos = _opens_with_token(tokenizer) if path.exists() else True
+    keys["add_bos_token"] = adds_bos if settings.add_bos_token is None else settings.add_bos_token
+    keys["add_eos_token"] = bool(settings.add_eos_token)
+    prefixed = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return prefixed | _chat_templates(folder, settings)
+
+
+def _ids(path: Path, tokenizer: _Tokenizer) -> dict[str, int]:
+    model = tokenizer.model
+    if model.type != "BPE" or not isinstance(model.vocab, dict):
+        raise ModelError(f"{path}: cannot convert a {model.type} tokenizer, only BPE")
+    return model.vocab
+
+
+def _steps(step: Step | None) -> list[Step]:
+    match step:
+        case None:
+            return []
+        case {"normalizers": inner} | {"pretokenizers": inner} | {"processors": inner}:
+            return [leaf for each in inner for leaf in _steps(each)]
+        case _:
+            return [step]
+
+
+def _pre(path: Path, tokenizer: _Tokenizer) -> str:
+    for step in _steps(tokenizer.normalizer):
+        # llama.cpp skips Qwen's NFC too; nearly all text is in that form already.
+        if step.get("type") != "NFC":
+            raise ModelError(f"{path}: cannot convert the normalizer {step.get('type')}")
+    steps, cuts = _steps(tokenizer.pre_tokenizer), []
+    for step in steps:
+        match step:
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                cuts += ["ByteLevel"] if step.get("use_regex", True) else []
+            case {"type": "Digits", "individual_digits": True}:
+                cuts.append("Digits")
+            case {"pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+                cuts.append(pattern)
+            case _:
+                cuts.append(str(step))
+    if tuple(cuts) not in _PRE_TOKENIZERS or steps[-1].get("type") != "ByteLevel":
+        known = ", ".join(_PRE_TOKENIZERS.values())
+        raise ModelError(f"{path}: the pre-tokenizer {cuts} is none of {known}")
+    return _PRE_TOKENIZERS[tuple(cuts)]
+
+
+def _sentencepiece(
+    path: Path, pieces_path: Path, tokenizer: _Tokenizer
+) -> tuple[dict[int, Token], bool]:
+    """The tokens by id, and whether text gains a leading space."""
+    if pieces_path.exists():
+        pieces, prefix = read_pieces(pieces_path)
+        return dict(enumerate(pieces)), prefix
+    prefix = False
+    for step in _steps(tokenizer.normalizer) + _steps(tokenizer.pre_tokenizer):
+        match step:
+            case {"type": "Prepend", "prepend": "▁"}:
+                prefix = True
+            case {"type": "Metaspace", "replacement": "▁"}:
+                prefix = step.get("prepend_scheme") != "never"
+            case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+                pass
+            case _:
+                raise ModelError(f"{path}: cannot convert the tokenizer step {step.get('type')}")
+    # SentencePiece merges the best score first, so a score is minus the rank of the merge.
+    merged = [pair.replace(" ", "") for pair in tokenizer.model.pairs()]
+    ranks = {text: rank for rank, text in reversed(list(enumerate(merged)))}
+    tokens = {}
+    for text, id_ in _ids(path, tokenizer).items():
+        kind = TokenType.BYTE if _BYTE_SPELLING.fullmatch(text) else TokenType.NORMAL
+        kind = TokenType.UNKNOWN if text == tokenizer.model.unk_token else kind
+        tokens[id_] = Token(text, kind, -float(ranks.get(text, len(merged))))
+    return tokens, prefix
+
+
+def _added_tokens(
+    folder: Path, tokenizer: _Tokenizer, settings: _Settings, base: dict[int, Token]
+) -> dict[int, Token]:
+    oldest = read_json(folder / "added_tokens.json", RootModel[dict[str, int]], optional=True)
+    added = {id_: _AddedToken(content=text) for text, id_ in oldest.root.items()}
+    added |= settings.added_tokens_decoder | {token.id: token for token in tokenizer.added_tokens}
+    tokens = {}
+    for id_, token in added.items():
+        if id_ in base and base[id_].type in (TokenType.UNKNOWN, TokenType.BYTE):
+            continue
+        if token.special or _CONTROL_SPELLING.fullmatch(token.content):
+            tokens[id_] = Token(token.content, TokenType.CONTROL)
+        else:
+            # These are matched in raw text, before spaces are respelled.
+            tokens[id_] = Token(token.content.replace("▁", " "), TokenType.USER_DEFINED)
+    return tokens
+
+
+def _opens_with_token(tokenizer: _Tokenizer) -> bool:
+    templates = (step.get("single") for step in _steps(tokenizer.post_processor))
+    return any(template and "SpecialToken" in template[0] for template in templates)
+
+
+def _special_ids(
+    folder: Path, config: Config, settings: _Settings, tokens: list[str]
+) -> dict[str, int]:
+    older = read_json(folder / "special_tokens_map.json", _Settings, optional=True)
+    generation = read_json(folder / "generation_config.json", _Generation, optional=True)
+    ids = {text: id_ for id_, text in enumerate(tokens)}
+
+    def named(role: str) -> int | None:
+        token = getattr(settings, role) or getattr(older, role)
+        return ids.get(token.content if isinstance(token, _AddedToken) else token)
+
+    def valid(*candidates: int | list[int] | None) -> list[int]:
+        flat = [id_ for c in candidates for id_ in (c if isinstance(c, list) else [c])]
+        return list(dict.fromkeys(i for i in flat if i is not None and 0 <= i < len(tokens)))
+
+    ends = valid(named("eos_token"), generation.eos_token_id or config.eos_token_id)
+    if len(ends) > 3:
+        raise ModelError(f"{folder}: generation ends at {len(ends)} tokens; GGUF has room for 3")
+    roles = {
+        "bos": valid(named("bos_token"), config.bos_token_id),
+        "eos": ends,
+        "eot": ends[1:],
+        "eom": ends[2:],
+        "unknown": valid(named("unk_token")),
+        "padding": valid(named("pad_token")),
+    }
+    return {f"{role}_token_id": found[0] for role, found in roles.items() if found}
+
+
+def _chat_templates(folder: Path, settings: _Settings) -> dict[str, str]:
+    key, path = "tokenizer.chat_template", folder / "chat_template.jinja"
+    given = read_text(path) if path.exists() else settings.chat_template
+    if isinstance(given, list):
+        return {key if t.name == "default" else f"{key}.{t.name}": t.template for t in given}
+    return {key: given} if given else {}
