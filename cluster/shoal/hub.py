@@ -20,6 +20,8 @@ from shoal_core.errors import ModelError
 constants.HF_HUB_DISABLE_TELEMETRY = True
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+_TIMEOUT_S = 30
+
 
 @dataclass(frozen=True)
 class Repository:
@@ -33,7 +35,9 @@ class Repository:
     def files(self) -> list[str]:
         with self._explained():
             if self.online:
-                return hub.list_repo_files(self.id)
+                # list_repo_files would retry for 23 s on a machine with no network.
+                info = hub.HfApi().model_info(self.id, timeout=_TIMEOUT_S)
+                return [file.rfilename for file in info.siblings or []]
             return [file.path for file in hub.get_cached_repo_tree(self.id)]
 
     def fetch(self, names: Sequence[str]) -> Path:
@@ -69,21 +73,23 @@ class Repository:
 def _download_bar(progress: Progress, visible: bool) -> Iterator[type[tqdm]]:
     """A tqdm class that draws on `progress`, since tqdm is all that the library reports to."""
     task = progress.add_task("Downloading", total=None, visible=visible)
-    furthest = 0
+    bars: list[tqdm] = []
 
     class Bar(tqdm):
         def __init__(self, **options: Any) -> None:
             options |= {"file": io.StringIO(), "disable": False}
             super().__init__(**options)  # type: ignore[no-untyped-call]
+            if self.unit == "B":  # there are two of these, for bytes received and bytes written
+                bars.append(self)
 
         def display(self, msg: str | None = None, pos: int | None = None) -> None:
-            nonlocal furthest
-            # There are two bars of bytes, received and written, and one of files.
-            if self.unit == "B" and self.total:
-                furthest = max(furthest, self.n)
-                progress.update(task, total=self.total, completed=furthest)
+            if total := max((bar.total for bar in bars), default=0):
+                progress.update(task, total=total, completed=max(bar.n for bar in bars))
 
     try:
         yield Bar
     finally:
+        for bar in bars:  # the library leaves them open, to draw once more when collected
+            bar.close()
+        bars.clear()
         progress.remove_task(task)

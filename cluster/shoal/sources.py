@@ -77,30 +77,28 @@ def display_name(model: str) -> str:
     name, _ = _split(model)
     if _is_hub_id(name):
         return model
-    return _stem(_path(name).name)
+    return _stem(os.path.normpath(_path(name)))
 
 
 def _split(model: str) -> tuple[str, str | None]:
     if not model:
         raise ModelError("the model's name is empty")
     parts = re.fullmatch(r"(.+):([\w.-]+)", model)
-    return (parts[1], parts[2].upper()) if parts and not _exists(model) else (model, None)
+    return (parts[1], parts[2].upper()) if parts and not _path(model).exists() else (model, None)
 
 
 def _path(name: str) -> Path:
     # Symbolic links stay: the hub's cache links each name to a hash, and parts are found by name.
-    return Path(os.path.normpath(Path(name).expanduser().absolute()))
-
-
-def _exists(name: str) -> bool:
     try:
-        return _path(name).exists()
+        path = Path(name).expanduser().absolute()
+        path.exists()  # raises for what no later step could read, such as a forbidden folder
     except (OSError, RuntimeError) as error:
         raise ModelError(f"{name}: {error}") from error
+    return path
 
 
 def _is_hub_id(name: str) -> bool:
-    return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".gguf") and not _exists(name)
+    return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".gguf") and not _path(name).exists()
 
 
 def _pick(source: _Folder | Repository, quant: str | None) -> Path:
@@ -109,7 +107,10 @@ def _pick(source: _Folder | Repository, quant: str | None) -> Path:
     if has_weights(files) and not (quant and _matching(models, quant)):
         folder = source.fetch(DESCRIPTION_FILES)
         if not all((folder / name).exists() for name in weight_files(folder)):
-            convert.check(folder, quant)
+            try:
+                convert.check(folder, quant)
+            except ModelError as error:
+                raise ModelError(str(error).replace(str(folder), str(source))) from error
         return source.fetch([*DESCRIPTION_FILES, *weight_files(folder)])
     if not models:
         raise ModelError(f"{source} has neither a GGUF model nor model.safetensors")
@@ -144,8 +145,8 @@ def _choose(source: str, models: list[str], quant: str | None) -> str:
             case [only]:
                 return only
             case [_, *_] as several:
-                names = ", ".join(map(_stem, several))
-                raise ModelError(f"{source} has several {wanted} files; end it in one of :{names}")
+                names = ", ".join(f":{_stem(name)}" for name in several)
+                raise ModelError(f"{source} has several {wanted} files; choose one of {names}")
     choices = ", ".join(sorted({_quant_of(name) or _stem(name) for name in models}))
     raise ModelError(f"{source} has no {quant or _PREFERRED[0]} file; it has {choices}")
 

@@ -16,12 +16,19 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|\p{{N}}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # GGUF stores only a name for the way that text is cut into words. These are the cuts it stands for.
 _PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
-    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "llama-bpe",
+    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ignore_merges"): "llama-bpe",
+    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "smaug-bpe",
     (_WORDS.replace("DIGITS", r"\p{N}"),): "qwen2",
+    (_CASED_WORDS, "ignore_merges"): "tekken",
 }
 _CONTROL_SPELLING = re.compile(r"<\|.+\|>")
 _BYTE_SPELLING = re.compile(r"<0x[0-9A-F]{2}>")
@@ -40,6 +47,7 @@ class _Model(BaseModel):
     vocab: dict[str, int] | list[Any] = {}
     merges: list[tuple[str, str] | str] = []
     byte_fallback: bool = False
+    ignore_merges: bool = False
     unk_token: str | None = None
 
     def pairs(self) -> list[str]:
@@ -141,6 +149,8 @@ def _pre(path: Path, tokenizer: _Tokenizer) -> str:
                 cuts.append(pattern)
             case _:
                 cuts.append(str(step))
+    if tokenizer.model.ignore_merges:
+        cuts.append("ignore_merges")
     if tuple(cuts) not in _PRE_TOKENIZERS or steps[-1].get("type") != "ByteLevel":
         known = ", ".join(_PRE_TOKENIZERS.values())
         raise ModelError(f"{path}: the pre-tokenizer {cuts} is none of {known}")
