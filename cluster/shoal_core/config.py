@@ -1,0 +1,147 @@
+"""Every option, declared once. The CLI, the environment, the config file and the manual follow."""
+
+import ipaddress
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from shoal_core.errors import ConfigError
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+
+class ModelOptions(_Options):
+    alias: str | None = Field(
+        None, min_length=1, description="The name to serve the model under. Default: MODEL's."
+    )
+    ctx: int | None = Field(
+        None,
+        ge=2,
+        description="The most tokens in one sequence. Default: the model's own, if that fits.",
+    )
+    cache_tokens: int | None = Field(
+        None,
+        ge=2,
+        description="The size of the cache that sequences share, from --ctx up. "
+        "Default: half of the memory that the model leaves free, and at most 16 contexts.",
+    )
+    device: Literal["auto", "cpu"] = Field("auto", description="What to compute on.")
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="Threads for each worker. Default: one for each core."
+    )
+    max_running: int = Field(
+        64, ge=1, le=1024, description="The most sequences that a worker advances in one step."
+    )
+    chunk_tokens: int = Field(
+        256, ge=1, le=8192, description="The most prompt tokens that one step computes."
+    )
+    busy_chunk_tokens: int = Field(
+        64, ge=1, description="The same while others are decoding. It bounds their pauses."
+    )
+    hang_seconds: float = Field(
+        30, ge=2, le=3600, description="A worker that is silent for this long is replaced."
+    )
+
+    @model_validator(mode="after")
+    def _cache_holds_a_context(self) -> Self:
+        if self.ctx and self.cache_tokens and self.cache_tokens < self.ctx:
+            raise ValueError(
+                f"--cache-tokens is {self.cache_tokens:,}; it must be at least --ctx, {self.ctx:,}"
+            )
+        return self
+
+
+class ServerOptions(_Options):
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8080, ge=0, le=65535, description="The port; 0 takes any that is free.")
+    api_key: str | None = Field(
+        None,
+        pattern=r"^[!-~]+$",
+        repr=False,
+        description="A key that every route but /health then requires.",
+    )
+    allow_anonymous: bool = Field(
+        False, description="Serve without a key on an address that is not loopback."
+    )
+    max_body_bytes: int = Field(8 << 20, ge=1, description="A larger request gets 413.")
+    max_queue: int = Field(
+        1024, ge=0, description="Sequences that may wait, beyond --max-running. More get 429."
+    )
+
+    @model_validator(mode="after")
+    def _exposure_is_deliberate(self) -> Self:
+        if not (is_loopback(self.host) or self.api_key or self.allow_anonymous):
+            raise ValueError(
+                f"anyone who can reach {self.host} could use the model: "
+                "set --api-key, or --allow-anonymous if that is meant"
+            )
+        return self
+
+
+OPTIONS = ServerOptions.model_fields | ModelOptions.model_fields
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def variable(option: str) -> str:
+    return f"SHOAL_{option.upper()}"
+
+
+def load_options(
+    model: str, given: Mapping[str, Any], config: Path | str | None = None
+) -> tuple[ServerOptions, ModelOptions]:
+    """What is given overrides the environment, and that the config file. None is not given."""
+    config = config or os.environ.get(variable("config"))
+    values = _read_file(Path(config), model) if config else {}
+    values |= {name: os.environ[variable(name)] for name in OPTIONS if variable(name) in os.environ}
+    values |= {name: value for name, value in given.items() if value is not None}
+    for_server = {name: values.pop(name) for name in ServerOptions.model_fields if name in values}
+    try:
+        return ServerOptions(**for_server), ModelOptions(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "extra_forbidden":
+            raise ConfigError(f"there is no option {first['loc'][0]}") from None
+        where = "".join(f"{flag(str(name))}: " for name in first["loc"])
+        raise ConfigError(where + first["msg"].removeprefix("Value error, ")) from None
+
+
+def _read_file(path: Path, model: str) -> dict[str, Any]:
+    """The file's top-level options, overridden by those of its table `[models."MODEL"]`."""
+
+    def checked(table: object, known: Mapping[str, object], place: str) -> dict[str, Any]:
+        if not isinstance(table, dict):
+            raise ConfigError(f"{path}: {place} must be a table")
+        values = {key.lower().replace("-", "_"): value for key, value in table.items()}
+        if unknown := values.keys() - known.keys():
+            raise ConfigError(f"{path}: {place} has no option {min(unknown)}")
+        return values
+
+    try:
+        document = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: {getattr(error, 'strerror', error)}") from None
+    values = checked(document, OPTIONS | {"models": None}, "the file")
+    tables = values.pop("models", {})
+    if not isinstance(tables, dict):
+        raise ConfigError(f"{path}: models must be a table")
+    by_model = {
+        name: checked(table, ModelOptions.model_fields, f'[models."{name}"]')
+        for name, table in tables.items()
+    }
+    return values | by_model.get(model, {})

@@ -1,0 +1,145 @@
+"""What the router and a worker say to each other. All of it is plain data, and none is text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from shoal_core.config import ModelOptions
+from shoal_core.modelfile import ModelFile
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A model, with every choice made that a restarted worker must make the same way."""
+
+    name: str
+    file: ModelFile
+    options: ModelOptions
+    context: int
+    cache_tokens: int
+    threads: int
+    layers: int
+    cache_kinds: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # -1 is the whole sequence
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    choice: int = 0
+    top_logprobs: int | None = None  # None asks for no log-probabilities at all
+
+
+@dataclass(frozen=True)
+class Submit:
+    """A sequence to run. With `emitted`, it goes on exactly where another worker left it."""
+
+    id: int
+    prompt: Sequence[int]
+    max_tokens: int  # counts `emitted` too; with the prompt, it fits the context
+    sampling: Sampling = field(default_factory=Sampling)
+    end_tokens: frozenset[int] = frozenset()
+    emitted: Sequence[int] = ()
+    salt: bytes = b""  # only sequences with the same salt share cache
+    reuse: bool = True
+
+
+@dataclass(frozen=True)
+class Cancel:
+    id: int
+
+
+Command = Submit | Cancel
+Finish = Literal["stop", "length"]
+
+
+class Failure(StrEnum):
+    WORKER_DIED = "worker_died"
+    WORKER_HUNG = "worker_hung"
+    NON_FINITE = "non_finite"
+    OUT_OF_MEMORY = "out_of_memory"
+    BACKEND_ERROR = "backend_error"
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()
+
+
+class Started(NamedTuple):
+    """A sequence has left the queue for the first time, with `cached` tokens already computed."""
+
+    id: int
+    cached: int
+
+
+class Emitted(NamedTuple):
+    id: int
+    token: Token
+    finish: Finish | None = None
+
+
+class Failed(NamedTuple):
+    id: int
+    reason: Failure
+
+
+class Faulted(NamedTuple):
+    """A step went wrong, whether or not a sequence is lost to it."""
+
+    reason: Failure
+
+
+class Preempted(NamedTuple):
+    id: int
+
+
+Event = Started | Emitted | Failed | Faulted | Preempted
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    occupancy: Mapping[str, float] = field(default_factory=dict)  # pinned share, by kind
+
+
+@dataclass(frozen=True)
+class Loading:
+    done: float  # from 0 to 1
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The model cannot be loaded, and trying again would not help."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    pid: int
+    node: str
+    backend: str  # the device and instruction set, within which results are invariant
+
+
+@dataclass(frozen=True)
+class Report:
+    """The events of one or more steps. An empty one says that the worker is still there."""
+
+    events: Sequence[Event]
+    load: Load
+    queue_seconds: Sequence[float] = ()  # for each `Started`
+
+
+Message = Loading | Refused | Ready | Report

@@ -1,0 +1,28 @@
+"""Memory for weights, cache and activations: aligned, on huge pages, and resident once touched."""
+
+import math
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_SLAB = 64 << 20
+
+
+class Arena:
+    """Hands out zeroed arrays from large mappings, each of which lives as long as its arrays."""
+
+    def __init__(self) -> None:
+        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._rest):
+            slab = mmap.mmap(-1, max(size, _SLAB), mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):  # not every system has them
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = np.frombuffer(slab, np.uint8)
+        array, self._rest = self._rest[:size], self._rest[-(-size // 64) * 64 :]
+        return array.view(dtype).reshape(shape)

@@ -1,0 +1,60 @@
+"""Kernels that move single rows into and out of a matrix's strips."""
+
+from gguf import GGMLQuantizationType as Type
+
+from shoal_worker.backends.cpu.jit import Piece
+from shoal_worker.backends.cpu.layouts import LAYOUTS, READERS, Floats, Layout, Quantized
+from shoal_worker.backends.cpu.matmul import load_floats
+from shoal_worker.backends.cpu.vector import F32, I32, U8, Array, Value
+
+
+def repack(p: Piece, raw: Array, strips: Array, first: Value, blocks: Value, *, kind: Type) -> None:
+    """Put GGUF rows into `strips`, the first of them as row `first`."""
+    layout, strip = LAYOUTS[kind], p.isa.strip
+    for item in p.each():
+        target, row = strips[(first + item) // strip], (first + item) % strip
+        for index in p.e.range(0, blocks):
+            source, block = raw[item][index * layout.size], target[index * (layout.size * strip)]
+            if isinstance(layout, Floats):
+                block.view(layout.dtype).store(row, source.view(layout.dtype).load())
+                continue
+            parts = READERS[kind](source)
+            words = list(layout.quants.pack(parts.quants))
+            if parts.scales is not None:
+                words += layout.scales.pack(parts.scales)
+            for position, word in enumerate(words):
+                block.view(word.dtype).store(row + position * strip, word)
+            for which in range(parts.halves.lanes):
+                layout.halves(block, strip, which).store(row, parts.halves.lane(which))
+
+
+def embed(
+    p: Piece, tokens: Array, strips: Array, out: Array, blocks: Value, *, layout: Layout
+) -> None:
+    """Dequantize the tokens' rows, so that a tied table is in memory only once."""
+    strip = p.isa.strip
+    for item in p.each():
+        token = p.e.index(tokens.load(item))
+        source, row = strips[token // strip], token % strip
+        for index in p.e.range(0, blocks):
+            block, target = source[index * (layout.size * strip)], out[item][index * layout.block]
+            if isinstance(layout, Floats):
+                target.store(0, load_floats(p.isa, layout, block, row, lanes=1))
+            else:
+                _dequantize(p, layout, block, row, target)
+
+
+def _dequantize(p: Piece, layout: Quantized, block: Array, row: Value, out: Array) -> None:
+    load = layout.words(block, p.isa.strip, row, lanes=1)
+
+    def factor(which: int, group: int) -> Value:
+        half = p.isa.widen(layout.halves(block, p.isa.strip, which).load(row, 1))
+        if layout.groups == 1:
+            return half
+        return half * layout.scale(load, which * layout.groups + group).to(F32)
+
+    for first in range(0, layout.block, 4):
+        group = first // layout.group
+        quants = layout.quants.quad(load, first // 4).view(U8).to(I32) - layout.offset
+        values = quants.to(F32) * factor(0, group)
+        out.store(first, values - factor(1, group) if layout.has_minimum else values)

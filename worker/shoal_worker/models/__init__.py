@@ -1,0 +1,1 @@
+"""Model definitions, each written once against `backends.interface.Ops`."""

@@ -1,0 +1,130 @@
+"""Which tokens of which sequences go into the next step.
+
+First come, first served. The oldest sequence is never preempted and the pool holds a whole
+context, so every step advances it, and every sequence ends.
+"""
+
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+
+from shoal_core.config import ModelOptions
+from shoal_core.messages import Event, Load, Preempted, Started, Submit
+from shoal_worker.backends.interface import Span
+from shoal_worker.cache.kinds import BLOCK_TOKENS
+from shoal_worker.cache.paged import Claim, PagedCache
+
+
+class Sequence:
+    """Tokens, and a count of how many are computed. Every change of state edits only those two."""
+
+    def __init__(self, request: Submit) -> None:
+        self.request = request
+        self.tokens = array("i", [*request.prompt, *request.emitted])
+        self.computed = 0
+        self.claim = Claim(self.tokens, request.salt)
+        self.started = False
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def emitted(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+
+@dataclass
+class Plan:
+    budget: int  # prompt tokens that it can still take
+    spans: dict[Sequence, Span] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, cache: PagedCache, options: ModelOptions) -> None:
+        self._cache, self._options = cache, options
+        self._running: list[Sequence] = []  # oldest first
+        self._waiting: deque[Sequence] = deque()
+        self._by_id: dict[int, Sequence] = {}
+
+    @property
+    def idle(self) -> bool:
+        return not self._by_id
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self._running), len(self._waiting), self._cache.occupancy())
+
+    def add(self, request: Submit) -> None:
+        self._by_id[request.id] = Sequence(request)
+        self._waiting.append(self._by_id[request.id])
+
+    def remove(self, id: int) -> None:
+        """End a sequence, for whatever reason. One that has ended already is ignored."""
+        if sequence := self._by_id.pop(id, None):
+            (self._running if sequence in self._running else self._waiting).remove(sequence)
+            self._cache.release(sequence.claim)
+
+    def plan(self) -> Plan:
+        """Reserve the next step. Each of its spans is then committed, or its sequence removed."""
+        plan = Plan(self._options.chunk_tokens)
+        if any(sequence.pending == 1 for sequence in self._running):
+            plan.budget = min(plan.budget, self._options.busy_chunk_tokens)
+        # At most one is still in its prompt, and it is the youngest: it spent the last budget.
+        while len(plan.spans) < len(self._running):
+            if not self._place(self._running[len(plan.spans)], plan):
+                self._preempt_youngest(plan)
+        while self._waiting and plan.budget and len(self._running) < self._options.max_running:
+            if not self._admit(self._waiting[0], plan):
+                break
+            self._running.append(self._waiting.popleft())
+        return plan
+
+    def commit(self, sequence: Sequence, span: Span) -> None:
+        sequence.computed += len(span.tokens)
+        self._cache.commit(sequence.claim, span.start, sequence.computed)
+
+    def _place(self, sequence: Sequence, plan: Plan) -> bool:
+        decoding = sequence.pending == 1
+        start = sequence.computed
+        stop = start + (1 if decoding else min(sequence.pending, plan.budget))
+        tables = self._cache.reserve(sequence.claim, start, stop)
+        if tables is None:
+            return False
+        last = stop == len(sequence.tokens)
+        plan.spans[sequence] = Span(sequence.tokens[start:stop], start, tables, last)
+        plan.budget -= 0 if decoding else stop - start
+        return True
+
+    def _preempt_youngest(self, plan: Plan) -> None:
+        sequence = self._running.pop()
+        self._cache.release(sequence.claim)
+        sequence.computed = 0
+        self._waiting.appendleft(sequence)
+        plan.events.append(Preempted(sequence.request.id))
+
+    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
+        # Once started it has been preempted, and may find its own blocks whatever it asked for.
+        reuse = sequence.request.reuse or sequence.started
+        cached = self._cache.reusable(sequence.claim) if reuse else 0
+        if reuse and _is_being_computed(sequence, cached, plan):
+            return False
+        self._cache.attach(sequence.claim, cached)
+        if not self._cache.has_room(cached, len(sequence.tokens)):
+            self._cache.release(sequence.claim)
+            return False
+        if not sequence.started:
+            plan.events.append(Started(sequence.request.id, cached))
+        sequence.computed, sequence.started = cached, True
+        return self._place(sequence, plan)
+
+
+def _is_being_computed(sequence: Sequence, cached: int, plan: Plan) -> bool:
+    """Whether the plan finishes the next block that `sequence` needs, so that it can share it."""
+    end, block = cached + BLOCK_TOKENS, cached // BLOCK_TOKENS
+    return end < len(sequence.tokens) and any(
+        span.start < end <= span.start + len(span.tokens)
+        and other.claim.key(block) == sequence.claim.key(block)
+        for other, span in plan.spans.items()
+    )
