@@ -48,7 +48,7 @@ class _Folder:
 
 def resolve(model: str, progress: Progress | None = None) -> Path:
     """The GGUF file for `model`, downloaded and converted if this is its first use."""
-    name, quant = _split(model)
+    name, quant = split_quant(model)
     path = _path(name)
     if path.is_file():
         if quant:
@@ -60,7 +60,7 @@ def resolve(model: str, progress: Progress | None = None) -> Path:
 
 def locate(model: str, progress: Progress | None = None) -> Path:
     """The GGUF file, or the safetensors folder, that a folder or a hub id stands for."""
-    name, quant = _split(model)
+    name, quant = split_quant(model)
     if _path(name).is_dir():
         return _pick(_Folder(_path(name)), quant)
     if not _is_hub_id(name):
@@ -74,13 +74,13 @@ def locate(model: str, progress: Progress | None = None) -> Path:
 
 def display_name(model: str) -> str:
     """The name that clients see. It never reveals where a model lies on disk."""
-    name, _ = _split(model)
+    name, _ = split_quant(model)
     if _is_hub_id(name):
         return model
     return _stem(os.path.normpath(_path(name)))
 
 
-def _split(model: str) -> tuple[str, str | None]:
+def split_quant(model: str) -> tuple[str, str | None]:
     if not model:
         raise ModelError("the model's name is empty")
     parts = re.fullmatch(r"(.+):([\w.-]+)", model)

@@ -143,3 +143,11 @@ class Report:
 
 
 Message = Loading | Refused | Ready | Report
+
+
+@dataclass(frozen=True)
+class Listening:
+    """The router's word to its launcher that it serves."""
+
+    port: int
+    backend: str

@@ -55,7 +55,9 @@ def rounded(x, kind):
 
 def rotated(x, rotation):
     pairs = np.arange(len(rotation.frequencies))
-    real, imaginary = (2 * pairs, 2 * pairs + 1) if rotation.adjacent else (pairs, pairs + len(pairs))
+    real, imaginary = (
+        (2 * pairs, 2 * pairs + 1) if rotation.adjacent else (pairs, pairs + len(pairs))
+    )
     turn = rotation.magnitude * np.exp(1j * np.outer(np.arange(len(x)), rotation.frequencies))
     turned = (x[..., real] + 1j * x[..., imaginary]) * turn[:, None]
     result = x.copy()

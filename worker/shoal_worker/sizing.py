@@ -9,7 +9,6 @@ import psutil
 from rich.filesize import decimal
 
 from shoal_core.config import ModelOptions
-from shoal_core.errors import ConfigError
 from shoal_core.messages import Deployment
 from shoal_core.modelfile import ModelFile
 from shoal_worker.backends.interface import Capacity
@@ -43,11 +42,6 @@ def deploy(name: str, file: ModelFile, options: ModelOptions, memory: int) -> De
     affordable = max(most // 2, BLOCK_TOKENS)
     context = options.ctx or min(model.trained_context, options.cache_tokens or affordable)
     cache = options.cache_tokens or max(context, min(affordable, _DEFAULT_CONTEXTS * context))
-    if context > model.trained_context:
-        raise ConfigError(
-            f"{file.path.name}: --ctx is {context:,}, but the model's own context is "
-            f"{model.trained_context:,}, past which it writes nonsense"
-        )
     if cache > most:
         way_out = f"lower --ctx and --cache-tokens to {most:,}" if most else "take a smaller model"
         raise file.error(

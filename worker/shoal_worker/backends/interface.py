@@ -48,7 +48,8 @@ class Rotation:
     def table(self, positions: NDArray[np.int64]) -> Floats:
         """[position, cosine or sine, pair]"""
         angles = np.multiply.outer(positions, self.frequencies)
-        return (np.stack([np.cos(angles), np.sin(angles)], 1) * self.magnitude).astype(np.float32)
+        turns = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        return np.asarray(turns * self.magnitude, np.float32)
 
 
 @dataclass(frozen=True, eq=False)

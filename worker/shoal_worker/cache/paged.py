@@ -81,7 +81,9 @@ class PagedCache:
             kept = kind.needed(start)
             if not kind.appends:
                 self._drop(pool, table, kept)
-            table[written.start :] = [HOLE] * (written.start - len(table)) + claim.reserved.pop(kind)
+            table[written.start :] = [HOLE] * (written.start - len(table)) + claim.reserved.pop(
+                kind
+            )
             for index in range(start // BLOCK_TOKENS, stop // BLOCK_TOKENS):
                 if table[index] != HOLE:
                     pool.publish(table[index], claim.key(index))

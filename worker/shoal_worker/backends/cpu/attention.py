@@ -75,7 +75,9 @@ def store(
         column = page[_KEYS][slot // strip * (size * strip) + slot % strip]
         for dimension in range(size):
             column.store(dimension * strip, key.lane(dimension))
-        value = _padded(qkv[token].load((key_index + heads.kv_heads) * size, size), heads.cached_size)
+        value = _padded(
+            qkv[token].load((key_index + heads.kv_heads) * size, size), heads.cached_size
+        )
         for index, part in enumerate(value.split(heads.cached_size // strip)):
             page[_VALUES].store((slot + index * BLOCK_TOKENS) * strip, p.isa.narrow(part))
 
@@ -99,7 +101,14 @@ def _rotate(values: Value, turn: Array, heads: Heads) -> Value:
 
 
 def attend(
-    p: Piece, tasks: Array, tables: Array, queries: Array, cache: Array, partials: Array, *, heads: Heads
+    p: Piece,
+    tasks: Array,
+    tables: Array,
+    queries: Array,
+    cache: Array,
+    partials: Array,
+    *,
+    heads: Heads,
 ) -> None:
     """One KV head of one task (see `batch.Task`): fold its segments into its rows' partials."""
     e, isa, group = p.e, p.isa, heads.group
@@ -152,7 +161,9 @@ class _Segment:
                 keys, stream = self._page(block, _KEYS)[offset], Stream(following[offset])
                 add_float_products(p, HALVES, sums, queries, keys, self.heads.size, stream)
                 for (row, vector), total in sums.items():
-                    scores[row].store(block * BLOCK_TOKENS + slot + vector * p.isa.lanes, total.value)
+                    scores[row].store(
+                        block * BLOCK_TOKENS + slot + vector * p.isa.lanes, total.value
+                    )
 
     def soften(self, scores: Array, visible: Value, out: Array) -> None:
         """Turn the first `visible` scores into weights and the rest into zeros."""
@@ -219,6 +230,8 @@ def merge(p: Piece, sources: Array, partials: Array, out: Array, *, heads: Heads
         for member in e.range(0, group):
             _clear(p, heads, total)
             for index in e.range(0, count):
-                _fold(p, heads, total, partials[p.part][(first + index * distance) * group + member])
+                _fold(
+                    p, heads, total, partials[p.part][(first + index * distance) * group + member]
+                )
             result = total.load(0, heads.size) / total.load(heads.cached_size + p.isa.lanes)
             out[token].store((p.part * group + member) * heads.size, result)

@@ -59,7 +59,10 @@ class Batch:
             stop = position + len(span.tokens)
             while position < stop:
                 block, offset = divmod(position, BLOCK_TOKENS)
-                count, segments = min(stop - position, BLOCK_TOKENS - offset), position // SEGMENT + 1
+                count, segments = (
+                    min(stop - position, BLOCK_TOKENS - offset),
+                    position // SEGMENT + 1,
+                )
                 room = self._spare_slots - (slot - len(places)) >= count * (segments - 1)
                 shares = segments if room and len(span.tokens) <= _SHORT_SPAN else 1
                 each = segments // shares

@@ -6,7 +6,8 @@ stands for one row of a matrix; a *quad* is the four consecutive 8-bit inputs th
 
 from dataclasses import dataclass
 
-from llvmlite import binding, ir
+from llvmlite import ir
+from numba.core import codegen, config
 
 from shoal_worker.backends.cpu.layouts import Quantized
 from shoal_worker.backends.cpu.vector import F16, F32, I8, I16, I32, U8, U16, U32, Operand, Value
@@ -153,6 +154,7 @@ INSTRUCTION_SETS: tuple[Isa, ...] = (Avx512Vnni(), Avx2(), Portable())
 
 
 def supported() -> list[Isa]:
-    """The instruction sets that this CPU runs, fastest first."""
-    present = binding.get_host_cpu_features()
-    return [isa for isa in INSTRUCTION_SETS if all(present.get(name) for name in isa.features)]
+    """The instruction sets of the CPU that Numba compiles for, fastest first."""
+    chosen = config.CPU_FEATURES
+    present = (codegen.get_host_cpu_features() if chosen is None else chosen).split(",")
+    return [isa for isa in INSTRUCTION_SETS if all(f"+{name}" in present for name in isa.features)]

@@ -16,6 +16,10 @@ from shoal_worker.backends.cpu.vector import F32, I32, U8, U16, U32, Array, DTyp
 LoadWord = Callable[[int], Value]
 
 
+def _union(a: Value, b: Value) -> Value:
+    return a | b
+
+
 @dataclass(frozen=True)
 class Planes:
     """`count` values of `bits` bits, in 32-bit words from `start` on.
@@ -46,18 +50,18 @@ class Planes:
             part, quads = (values >> low) & (2**width - 1), 8 // width
             firsts = [i for i in range(self.count) if i // 4 % quads == 0]
             shifted = (part.take(i + 4 * q for i in firsts) << (width * q) for q in range(quads))
-            words = reduce(Value.__or__, shifted).view(U32)
+            words = reduce(_union, shifted).view(U32)
             yield from (words.lane(i) for i in range(words.lanes))
 
     def quad(self, load: LoadWord, index: int) -> Value:
         """Values `4 * index` and the next three, a byte each, for as many rows as `load` gives."""
-        parts = []
+        parts: list[Value] = []
         for width, low, first in self._planes():
             word, slot = divmod(index, 8 // width)
             shift = slot * width - low
             bits = load(first + word) >> shift if shift >= 0 else load(first + word) << -shift
             parts.append(bits & (((2**width - 1) << low) * 0x01010101))
-        return reduce(Value.__or__, parts)
+        return reduce(_union, parts)
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ def _fields(raw: Array, size: int, bits: int, run: int) -> Value:
     per_run = run * 8 // bits
     values = range(size * 8 // bits)
     spread = raw.load(0, size).take(i // per_run * run + i % run for i in values)
-    return (spread >> [i % per_run // run * bits for i in values]) & (2**bits - 1)
+    return (spread >> [i % per_run // run * bits for i in values]) & ((1 << bits) - 1)
 
 
 def _halves(raw: Array, count: int) -> Value:

@@ -154,7 +154,7 @@ class Recorder:
 
         add = functools.partial(self.script.add, heads=heads)
         by_token = Grid(Extent.TOKENS, BLOCK_TOKENS, parts=count)
-        weights = np.array([norm.weight for norm in norms] or [[]], np.float32)
+        weights = np.array([norm.weight for norm in norms], np.float32, ndmin=2)
         inputs = qkv.array, batch.places, self._turns(layer.rotation), weights
         epsilon = norms[0].epsilon if norms else 0.0
         add(attention.store, by_token, *inputs, queries, cache, layer.scale, epsilon)
@@ -189,7 +189,9 @@ class Recorder:
         context = self._capacity.context
         table = self._arena.zeros((context, 2, len(rotation.frequencies)), np.float32)
         for start in range(0, context, 4096):
-            table[start : start + 4096] = rotation.table(np.arange(start, min(start + 4096, context)))
+            table[start : start + 4096] = rotation.table(
+                np.arange(start, min(start + 4096, context))
+            )
         return table
 
     def _load_matrix(self, weights: tuple[Tensor, ...]) -> NDArray[np.uint8]:

@@ -195,7 +195,7 @@ def _lead(board: int, threads: int, table: Table, extents: Counts) -> None:
     for row in table:
         items = extents[row[_EXTENT]]
         pieces = -(-items // row[_GRAIN]) * row[_PARTS]
-        call = np.int64(row.ctypes.data)
+        call = numba.int64(row.ctypes.data)
         if pieces == 1:
             _run_piece(call, items, 0)
             continue

@@ -1,0 +1,204 @@
+"""Clients for a Shoal server: one that blocks and one for asyncio, with the same methods."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, closing, contextmanager
+from typing import Any, Self, Unpack
+
+import httpx
+
+from shoal import replies
+from shoal.progress import progress_bars
+from shoal.replies import ApiError, BulkError, Choice, Completion, Messages, Parameters, Prompt
+from shoal_core.config import is_loopback, variable
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+_BUSY = (429, 503)  # nothing was started, so asking again is safe
+_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 8, 8)  # seconds
+
+
+class Client:
+    """`url` and `api_key` default to SHOAL_URL and SHOAL_API_KEY. Threads may share a client.
+
+    `timeout` is the longest silence to put up with. By default there is none: a request that waits
+    in the queue, or is not streamed, is silent until its turn or its end.
+    """
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, timeout: float | None = None
+    ) -> None:
+        self._settings = url, api_key, timeout
+        self._http = httpx.Client(**_connection(url, api_key, timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def generate(self, prompt: Prompt, **parameters: Unpack[Parameters]) -> Completion:
+        with _explained(self._http), closing(self._post(prompt, parameters, False)) as response:
+            response.read()
+            return replies.read_completion(response.json())
+
+    def chat(self, messages: str | Messages, **parameters: Unpack[Parameters]) -> Completion:
+        """Answer a chat. A string is one message from the user."""
+        return self.generate(replies.as_chat(messages), **parameters)
+
+    def stream(self, prompt: Prompt, **parameters: Unpack[Parameters]) -> Iterator[Choice]:
+        """The tokens as they come. Closing the iterator stops the request."""
+        with _explained(self._http), closing(self._post(prompt, parameters, True)) as response:
+            events = replies.EventReader()
+            for data in response.iter_bytes():
+                yield from events.feed(data)
+            events.finish()
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = 64,
+        progress: bool = True,
+        **parameters: Unpack[Parameters],
+    ) -> list[Completion]:
+        """A completion for each prompt, in order. If any fails, `BulkError` holds all the rest."""
+
+        async def submit() -> list[Completion]:
+            async with AsyncClient(*self._settings) as client:
+                return await client.generate_many(
+                    prompts, concurrency=concurrency, progress=progress, **parameters
+                )
+
+        # On a thread of its own, since this one may have a loop already, as a notebook's has.
+        with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+            task = loop.create_task(submit())
+            try:
+                return thread.submit(loop.run_until_complete, task).result()
+            finally:
+                loop.call_soon_threadsafe(task.cancel)
+
+    def _post(self, prompt: Prompt, parameters: Parameters, stream: bool) -> httpx.Response:
+        route, body = replies.write_request(prompt, parameters, stream)
+        request, pauses = self._http.build_request("POST", route, json=body), iter(_PAUSES)
+        while not (response := self._http.send(request, stream=True)).is_success:
+            response.read()
+            time.sleep(_pause(response, pauses))
+        return response
+
+
+class AsyncClient:
+    """`Client`, for asyncio. Cancelling a call stops its request."""
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, timeout: float | None = None
+    ) -> None:
+        self._http = httpx.AsyncClient(**_connection(url, api_key, timeout))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def generate(self, prompt: Prompt, **parameters: Unpack[Parameters]) -> Completion:
+        with _explained(self._http):
+            async with aclosing(await self._post(prompt, parameters, False)) as response:
+                await response.aread()
+                return replies.read_completion(response.json())
+
+    async def chat(self, messages: str | Messages, **parameters: Unpack[Parameters]) -> Completion:
+        return await self.generate(replies.as_chat(messages), **parameters)
+
+    async def stream(
+        self, prompt: Prompt, **parameters: Unpack[Parameters]
+    ) -> AsyncIterator[Choice]:
+        with _explained(self._http):
+            async with aclosing(await self._post(prompt, parameters, True)) as response:
+                events = replies.EventReader()
+                async for data in response.aiter_bytes():
+                    for choice in events.feed(data):
+                        yield choice
+                events.finish()
+
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = 64,
+        progress: bool = True,
+        **parameters: Unpack[Parameters],
+    ) -> list[Completion]:
+        if isinstance(prompts, str) or concurrency < 1:
+            raise ValueError("generate_many takes a list of prompts, and a concurrency from 1 up")
+        listed = list(prompts)
+        for prompt in listed:  # what is not a prompt raises now, before there is work to lose
+            replies.write_request(prompt, parameters, False)
+        pending, results = enumerate(listed), dict[int, Completion | ApiError]()
+
+        async def work() -> None:
+            for index, prompt in pending:
+                try:
+                    results[index] = await self.generate(prompt, **parameters)
+                except ApiError as error:
+                    results[index] = error
+                bars.advance(bar)
+
+        with progress_bars(progress) as bars:
+            bar = bars.add_task("Generating", total=len(listed))
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(concurrency, len(listed))):
+                    group.create_task(work())
+        ordered = [results[index] for index in range(len(listed))]
+        completions = [result for result in ordered if isinstance(result, Completion)]
+        if len(completions) < len(ordered):
+            raise BulkError(ordered)
+        return completions
+
+    async def _post(self, prompt: Prompt, parameters: Parameters, stream: bool) -> httpx.Response:
+        route, body = replies.write_request(prompt, parameters, stream)
+        request, pauses = self._http.build_request("POST", route, json=body), iter(_PAUSES)
+        while not (response := await self._http.send(request, stream=True)).is_success:
+            await response.aread()
+            await asyncio.sleep(_pause(response, pauses))
+        return response
+
+
+def _connection(url: str | None, api_key: str | None, timeout: float | None) -> dict[str, Any]:
+    url = url or os.environ.get(variable("url")) or DEFAULT_URL
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    api_key = api_key or os.environ.get(variable("api_key"))
+    return {
+        "base_url": url,
+        "headers": {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {},
+        "timeout": httpx.Timeout(timeout, connect=10),
+        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),
+        "trust_env": not is_loopback(httpx.URL(url).host),  # a local prompt goes through no proxy
+    }
+
+
+def _pause(response: httpx.Response, pauses: Iterator[float]) -> float:
+    """How long to wait before asking again. If that is no use, it raises the server's error."""
+    if response.status_code in _BUSY and (pause := next(pauses, None)):
+        return pause
+    raise replies.read_error(response)
+
+
+@contextmanager
+def _explained(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
+    try:
+        yield
+    except httpx.ConnectError as error:
+        raise ApiError(
+            f"no server answers at {http.base_url} (is `shoal serve` running?)"
+        ) from error
+    except httpx.HTTPError as error:
+        raise ApiError(f"the request to {http.base_url} broke off: {error!r}") from error

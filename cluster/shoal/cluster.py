@@ -1,0 +1,176 @@
+"""An embedded cluster, started and stopped from Python."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import psutil
+
+from shoal.client import AsyncClient, Client
+from shoal.progress import progress_bars
+from shoal_core.config import load_options
+from shoal_core.errors import ShoalError
+
+if TYPE_CHECKING:
+    from shoal_core.messages import Deployment
+
+_STOP_SECONDS = 8
+
+
+class Cluster:
+    """A router and a worker on this machine, for as long as the `with` block lasts.
+
+    `options` are those of `shoal serve`, such as `ctx=4096`. The port is any free one, unless it
+    is given here. However this process ends, the cluster's processes end with it.
+    """
+
+    url: str
+    backend: str
+    deployment: Deployment
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        config: Path | str | None = None,
+        progress: bool = True,
+        port: int | None = 0,
+        **options: Any,
+    ) -> None:
+        self._model, self._progress = os.fspath(model), progress
+        self._server, self._options = load_options(self._model, options | {"port": port}, config)
+        self._head: _Head | None = None
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def start(self) -> Self:
+        """Fetch and load the model. It returns once requests can be served."""
+        if self._head:
+            raise ShoalError("the cluster has been started already")
+        self._head = _Head()  # Ray starts while the model is found and checked
+        try:
+            self._load(self._head)
+        except BaseException:
+            self._head.kill()  # it serves nobody yet, so there is nothing to wait for
+            self.stop()
+            raise
+        return self
+
+    def stop(self) -> None:
+        if self._head:
+            self._head.close()
+            self._head = None
+
+    def wait(self) -> None:
+        """Block for as long as the cluster serves, and raise the reason if it fails."""
+        while self._head:
+            self._head.receive()
+
+    def client(self) -> Client:
+        return Client(self.url, self._server.api_key)
+
+    def async_client(self) -> AsyncClient:
+        return AsyncClient(self.url, self._server.api_key)
+
+    def _load(self, head: _Head) -> None:
+        from shoal import sources
+        from shoal_core.messages import Loading
+        from shoal_core.modelfile import ModelFile
+        from shoal_worker import sizing
+
+        with progress_bars(self._progress) as bars:
+            file = ModelFile.open(sources.resolve(self._model, bars))
+            name = self._options.alias or sources.display_name(self._model)
+            self.deployment = sizing.deploy(name, file, self._options, sizing.available_memory())
+            task = bars.add_task("Loading", total=1)
+            head.send((self.deployment, self._server))
+            while isinstance(news := head.receive(), Loading):
+                bars.update(task, completed=news.done)
+            bars.update(task, completed=1)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._server.host, self._server.host)
+        self.url = f"http://[{host}]:{news.port}" if ":" in host else f"http://{host}:{news.port}"
+        self.backend = news.backend
+
+
+class _Head:
+    """The process of `shoal.head`, and the connection whose closing tells it to stop."""
+
+    def __init__(self) -> None:
+        from shoal import head
+
+        home = Path(tempfile.mkdtemp(prefix="shoal-", dir="/tmp"))  # short: sockets go in it
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", head.__name__, str(theirs.fileno())],
+                cwd=home,
+                env=head.prepare(home),
+                stdin=subprocess.DEVNULL,
+                stdout=sys.__stderr__,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is this process's to handle
+            )
+        self.close = weakref.finalize(
+            self, _end, os.getpid(), self._process, self._connection, home
+        )
+
+    def kill(self) -> None:
+        _kill(self._process, _descendants(self._process))
+
+    def send(self, message: object) -> None:
+        with suppress(ConnectionError):  # the next `receive` tells
+            self._connection.send(message)
+
+    def receive(self) -> Any:
+        from shoal_core.messages import Refused
+
+        try:
+            message = self._connection.recv()
+        except (EOFError, OSError):
+            raise ShoalError("the embedded Ray cluster has stopped") from None
+        if isinstance(message, Refused):
+            raise ShoalError(message.reason)
+        return message
+
+
+def _end(owner: int, head: subprocess.Popen[bytes], connection: Connection, home: Path) -> None:
+    if os.getpid() != owner:  # a forked child inherits the finalizer, but not the cluster
+        return
+    family = _descendants(head)
+    connection.close()
+    try:
+        with suppress(subprocess.TimeoutExpired):
+            head.wait(_STOP_SECONDS)
+    finally:
+        _kill(head, family)
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _descendants(head: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    return psutil.Process(head.pid).children(recursive=True) if head.poll() is None else []
+
+
+def _kill(head: subprocess.Popen[bytes], family: list[psutil.Process]) -> None:
+    """The head's group, which covers any process born just now, and those that have left it."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(head.pid, signal.SIGKILL)
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    head.wait()
+    psutil.wait_procs(family, timeout=1)

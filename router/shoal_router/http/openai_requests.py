@@ -1,0 +1,241 @@
+"""OpenAI's request bodies, with llama-server's additions, and the job that each stands for."""
+
+import codecs
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import from_json
+
+from shoal_core.errors import RequestError
+from shoal_core.messages import Sampling
+from shoal_router.service import Chat, Job, Prompt
+
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_LENGTH = 32, 1024
+MAX_BIASES = 4096
+
+# A field that is not understood is refused, since it might have changed the answer. These cannot:
+_HARMLESS = frozenset(
+    {"metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_retention"}
+    | {"safety_identifier", "service_tier", "store", "user", "id_slot", "timings_per_token"}
+    # They only tune something that has to be switched on first.
+    | {"n_keep", "n_discard", "mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"}
+    | {"dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}
+)
+# Nor can these, at the values that leave their feature off.
+_OFF: dict[str, Sequence[Any]] = {
+    **dict.fromkeys(("tools", "functions", "lora"), ([],)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("best_of", "typical_p", "tfs_z", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("echo", "context_shift", "mirostat", "min_keep", "n_probs"), (0,)),
+    **dict.fromkeys(("dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
+    **dict.fromkeys(("suffix", "grammar"), ("",)),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class StreamOptions(_Fields):
+    include_usage: bool | None = None
+
+
+class Request(_Fields):
+    """What the two routes share."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str = ""  # any name reaches the one model, as with llama-server
+    max_tokens: int = Field(
+        -1, ge=-1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
+    )
+    temperature: float = Field(Sampling.temperature, ge=0, le=100)
+    top_k: int = Field(Sampling.top_k, ge=-1, lt=2**31)
+    top_p: float = Field(Sampling.top_p, ge=0, le=1)
+    min_p: float = Field(Sampling.min_p, ge=0, le=1)
+    presence_penalty: float = Field(Sampling.presence_penalty, ge=-2, le=2)
+    frequency_penalty: float = Field(Sampling.frequency_penalty, ge=-2, le=2)
+    repeat_penalty: float = Field(Sampling.repeat_penalty, ge=0.01, le=100)
+    repeat_last_n: int = Field(Sampling.repeat_last_n, ge=-1, lt=2**31)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=MAX_BIASES
+    )
+    seed: int = Field(-1, ge=-(2**63), lt=2**64, validate_default=True)
+    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            fields = from_json(body.removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
+        if not isinstance(fields, dict):
+            raise RequestError("the body must be a JSON object")
+        try:
+            return cls.model_validate({k: v for k, v in fields.items() if v is not None})
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            place = ".".join(map(str, first["loc"]))[:100]
+            cause = first["msg"].removeprefix("Value error, ")
+            raise RequestError(f"{place}: {cause}", str(first["loc"][0])) from None
+
+    @field_validator("max_tokens")
+    @classmethod
+    def _not_zero(cls, count: int) -> int:
+        if count == 0:
+            raise ValueError("must be at least 1, or -1 for all that the context leaves")
+        return count
+
+    @field_validator("seed")
+    @classmethod
+    def _chosen_seed(cls, seed: int) -> int:
+        return secrets.randbits(31) if seed == -1 else seed
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            overridden = name in ("max_tokens", "n_predict")
+            if not (overridden or name in _HARMLESS or value in _OFF.get(name, ())):
+                raise RequestError(f"the parameter {name[:100]!r} is not supported", name[:100])
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many top log-probabilities are wanted; None, if not even the chosen token's."""
+        raise NotImplementedError
+
+    @property
+    def prompts(self) -> Sequence[Prompt]:
+        raise NotImplementedError
+
+    def job(self, salt: bytes) -> Job:
+        settings = self.model_dump(include=set(Sampling.__dataclass_fields__) - {"top_logprobs"})
+        return Job(
+            self.prompts,
+            Sampling(**settings, top_logprobs=self.alternatives),
+            self.n,
+            None if self.max_tokens == -1 else self.max_tokens,
+            self.stop,
+            self.ignore_eos,
+            self.cache_prompt,
+            salt,
+        )
+
+
+class CompletionRequest(Request):
+    prompt: list[str | list[int]]
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+    @field_validator("prompt", mode="plain")
+    @classmethod
+    def _one_or_several_prompts(cls, prompt: Any) -> Any:
+        def is_one(value: Any) -> bool:
+            ids = isinstance(value, list) and set(map(type, value)) <= {int}
+            return ids or isinstance(value, str)
+
+        if is_one(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(map(is_one, prompt)):
+            return prompt
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def prompts(self) -> Sequence[Prompt]:
+        return self.prompt
+
+
+class ChatMessage(_Fields):
+    """Other fields, such as `name` and `tool_call_id`, reach the template as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    tool_calls: list[dict[str, Any]] | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_text(cls, content: Any) -> Any:
+        match content:
+            case None:
+                return ""
+            case list():
+                return "\n".join(map(_text_of, content))
+        return content
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_none=True)
+        if self.role == "developer":
+            message["role"] = "system"
+        for call in message.get("tool_calls", ()):
+            match call:  # templates are written for arguments that are an object
+                case {"function": {"arguments": str(arguments)} as function}:
+                    with suppress(ValueError):
+                        function["arguments"] = from_json(arguments)
+        return message
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise ValueError('only text is supported: each part must be {"type": "text", "text": ...}')
+
+
+class ChatRequest(Request):
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if "messages" in self.chat_template_kwargs:
+            raise RequestError("chat_template_kwargs cannot set messages", "chat_template_kwargs")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def prompts(self) -> Sequence[Prompt]:
+        messages = [message.for_template() for message in self.messages]
+        return [Chat(messages, self.chat_template_kwargs)]
