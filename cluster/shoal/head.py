@@ -29,6 +29,7 @@ _TUNED = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` makes Ray copy the working directory
     "RAY_worker_niceness": "0",
     "RAY_timeout_ms_task_wait_for_death_info": "0",
+    "RAY_kill_worker_timeout_milliseconds": "500",  # a frozen worker's memory is needed again
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill a worker for other programs' memory
     "RAY_DEDUP_LOGS": "0",
     "AUTOSCALER_METRIC_PORT": "0",  # any, in place of one that a second cluster would want too

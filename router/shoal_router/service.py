@@ -20,6 +20,8 @@ from shoal_router.text.stream import TextStream
 from shoal_router.text.template import ChatTemplate
 from shoal_router.text.tokenizer import Tokenizer
 
+_ALWAYS_COUNTED = 1 << 20  # characters; up to here, even a hopeless prompt is quick to tokenize
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -110,11 +112,12 @@ class Service:
 
     def _encode(self, prompt: Prompt) -> list[int]:
         context = self.deployment.context
+        text = prompt.messages[-1]["content"] if isinstance(prompt, Chat) else prompt
+        if len(text) > max(context * self.tokenizer.longest_piece, _ALWAYS_COUNTED):
+            raise ContextError(None, context)
         if isinstance(prompt, Chat):
             tokens = self._template.encode(prompt.messages, **prompt.variables)
         elif isinstance(prompt, str):
-            if len(prompt) > context * self.tokenizer.longest_piece:
-                raise ContextError(None, context)
             tokens = self.tokenizer.encode(prompt)
         else:
             tokens = self._in_vocabulary(prompt, "prompt")

@@ -26,6 +26,7 @@ class Engine:
     def step(self) -> list[Event]:
         """Advance or end at least one sequence. The scheduler must not be idle."""
         plan = self.scheduler.plan()
+        assert plan.spans, "a pool is too small for one whole sequence"
         return plan.events + self._run(plan.spans)
 
     def _run(self, spans: dict[Sequence, Span]) -> list[Event]:

@@ -108,7 +108,7 @@ class Scheduler:
         # Once started it has been preempted, and may find its own blocks whatever it asked for.
         reuse = sequence.request.reuse or sequence.started
         cached = self._cache.reusable(sequence.claim) if reuse else 0
-        if reuse and _is_being_computed(sequence, cached, plan):
+        if reuse and self._cache.keeps_every_block and _is_being_computed(sequence, cached, plan):
             return False
         self._cache.attach(sequence.claim, cached)
         if not self._cache.has_room(cached, len(sequence.tokens)):

@@ -38,6 +38,11 @@ class PagedCache:
     def __init__(self, sizes: Mapping[Kind, int]) -> None:
         self.pools = {kind: Pool(size) for kind, size in sizes.items()}
 
+    @property
+    def keeps_every_block(self) -> bool:
+        """Whether a prefix can be reused from any block that a step has finished."""
+        return bool(self.pools) and all(kind.appends for kind in self.pools)
+
     def occupancy(self) -> dict[str, float]:
         return {kind.name: 1 - pool.available / pool.size for kind, pool in self.pools.items()}
 

@@ -8,6 +8,8 @@ from shoal_worker.cache.kinds import LayerState
 from shoal_worker.models.rope import read_rotation
 from shoal_worker.models.weights import Weights
 
+_MAX_HEAD_SIZE = 512  # a kernel holds a whole head as one vector
+
 
 @dataclass(frozen=True)
 class Family:
@@ -56,6 +58,8 @@ class Decoder:
         self.head_size = self._count("attention.key_length", self.width // self.heads)
         if self.heads % self.kv_heads:
             raise file.error(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
+        if self.head_size > _MAX_HEAD_SIZE:
+            raise file.error(f"the head size is {self.head_size:,}; the limit is {_MAX_HEAD_SIZE}")
         self._epsilon = file.get(f"{file.architecture}.attention.layer_norm_rms_epsilon", float)
         weights = self._weights
         self.rotation = read_rotation(file, weights, self.head_size, self._family.adjacent_pairs)

@@ -1,0 +1,51 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shoal import Cluster
+from tests.support import tiny_models
+
+
+def pytest_configure():
+    """The developer's own settings must not reach the servers and clients under test."""
+    for name in [name for name in os.environ if name.startswith("SHOAL_")]:
+        if name != "SHOAL_CACHE_DIR":
+            del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The path of a generated model, by its name in `tiny_models.MODELS`."""
+    folder = tmp_path_factory.mktemp("models")
+    return functools.cache(lambda name="llama": tiny_models.build(name, folder))
+
+
+@pytest.fixture(scope="session")
+def isolated_run(tiny):
+    """What a cluster did in a network namespace that has only loopback; None without namespaces."""
+    isolate = ["unshare", "--map-root-user", "--net"]
+    try:
+        subprocess.run([*isolate, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    command = [*isolate, sys.executable, "-m", "tests.support.isolated", tiny()]
+    root = Path(__file__).parent.parent
+    return json.loads(subprocess.check_output(command, cwd=root, timeout=300))
+
+
+@pytest.fixture(scope="session")
+def ray_is_contained(isolated_run):
+    """Ray starts on the real network only after it has behaved where it can reach nothing."""
+    assert isolated_run is None or not (isolated_run["unroutable"] or isolated_run["exposed"])
+
+
+@pytest.fixture(scope="session")
+def cluster(tiny, ray_is_contained):
+    """One real cluster, for the many tests that leave it as they found it."""
+    with Cluster(tiny(), alias="tiny", ctx=512, cache_tokens=1024, progress=False) as running:
+        yield running

@@ -1,0 +1,47 @@
+"""A file that the decoder cannot run exactly is refused in one line, and nothing is guessed."""
+
+from dataclasses import replace
+
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from shoal_core.errors import ModelError
+from shoal_core.modelfile import ModelFile
+from shoal_worker.models.decoder import Decoder
+
+UP = "blk.1.ffn_up.weight"
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"general.architecture": "mamba"}, "unknown architecture 'mamba'"),
+        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"llama.attention.head_count": 0}, "head_count is 0"),
+        ({"llama.attention.head_count_kv": 3}, "4 heads cannot share 3"),
+        ({"llama.block_count": 10**9}, "blk.4.attn_norm.weight is missing"),
+        ({"llama.block_count": 3}, "blk.3.attn_k.weight is no part"),
+        ({"llama.attention.key_length": 2**31}, "head size"),
+        ({"llama.rope.scaling.type": "longrope"}, "'longrope' is not supported"),
+        ({"llama.rope.dimension_count": 66}, "RoPE of size 66"),
+        ({"llama.attention.causal": False}, "not causal"),
+    ],
+)
+def test_metadata(tiny, keys, cause):
+    file = ModelFile.open(tiny())
+    with pytest.raises(ModelError, match=f"^llama.gguf: .*{cause}"):
+        Decoder(replace(file, metadata=file.metadata | keys))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"type": Type.IQ4_XS}, "is IQ4_XS; Shoal runs F32"),
+        ({"shape": (512, 128)}, "has the shape"),
+    ],
+)
+def test_tensors(tiny, change, cause):
+    file = ModelFile.open(tiny())
+    tensors = file.tensors | {UP: replace(file.tensors[UP], **change)}
+    with pytest.raises(ModelError, match=f"^llama.gguf: the tensor {UP} {cause}"):
+        Decoder(replace(file, tensors=tensors))
