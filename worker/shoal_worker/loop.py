@@ -28,7 +28,7 @@ from shoal_core.messages import (
 )
 from shoal_worker.engine import Engine
 
-_MERGE_SECONDS = 0.025  # a message costs about a millisecond, so fast steps share one
+_MERGE_SECONDS = 0.05  # a message takes the kernels' cores for 2 ms, so fast steps share one
 _HEARTBEAT_SECONDS = 0.5
 _PROGRESS_SECONDS = 0.1
 

@@ -28,7 +28,7 @@ Cell = tuple[int, int]  # a token of the tile, and one of the strip's two vector
 Sums = dict[Cell, Variable]
 
 LINE = 64
-_LOOKAHEAD = 4096  # bytes; enough to cover the latency of memory
+_LOOKAHEAD = 8192  # bytes past the block in use, which is read in no order; covers memory's latency
 
 
 def record_size(layout: Quantized) -> int:
@@ -92,7 +92,7 @@ def matmul(
     # One tile streams the weights. With more, the strip is read again from the CPU's cache, and
     # the tiles share the fetching of the next, so that memory is never idle.
     tiles, size = (p.items + (height - 1)) // height, e.index(strips.strides[0])
-    lead = size.unless(tiles < 2, _LOOKAHEAD)
+    lead = size.unless(tiles < 2, layout.size * isa.strip + _LOOKAHEAD)
     step = (tiles + (LINE - 1)) // tiles
     for tile in e.range(0, tiles):
         first = p.item + tile * height

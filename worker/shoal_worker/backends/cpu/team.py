@@ -31,10 +31,11 @@ _FUNCTION, _EXTENT, _GRAIN, _PARTS, _ARGUMENTS = range(5)
 # Byte offsets on the board that the threads share. What is written apart lies a line apart.
 _LINE = 128
 _SERIAL, _CALL, _ITEMS = 0, 8, 16  # the current call: its number, its row and its count of items
+_RUNNING = 24  # 1 during a run
 _DONE = _LINE  # its finished pieces
 _SHARES = 2 * _LINE  # a line for each thread: its first piece and, from bit 32, the end of them
 _SPINS_PER_YIELD = 64
-_IDLE_SPINS = 1 << 14  # about half a millisecond, which outlasts the gap between two steps
+_IDLE_SPINS = 1 << 15  # about a millisecond, which outlasts the gap between two steps
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,7 @@ def _work(board: int, threads: int, me: int) -> None:
 
 @_native
 def _lead(board: int, threads: int, table: Table, extents: Counts) -> None:
+    _store(board + _RUNNING, 1)
     for row in table:
         items = extents[row[_EXTENT]]
         pieces = -(-items // row[_GRAIN]) * row[_PARTS]
@@ -211,13 +213,14 @@ def _lead(board: int, threads: int, table: Table, extents: Counts) -> None:
         while _load(board + _DONE) < pieces:
             spins += 1
             _pause(spins)
+    _store(board + _RUNNING, 0)
 
 
 @_native
 def _follow(board: int, threads: int, me: int) -> None:
-    """Help with every call, until there has been none for a while."""
+    """Help with every call, until there has been no run for a while."""
     seen, spins = -1, 0
-    while spins < _IDLE_SPINS:
+    while spins < _IDLE_SPINS or _load(board + _RUNNING):
         serial = _load(board + _SERIAL)
         if serial != seen:
             seen, spins = serial, 0
