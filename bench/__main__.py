@@ -99,7 +99,10 @@ def compare(name: str, path: Path, threads: int, rounds: int) -> tuple[list[str]
         rows.append(f"| {name} | {workload} | {spread(ours)} | {spread(best)} | **{ratio:.2f}x** |")
     cache = CONTEXT * Footprint.of(file, Decoder(file)).per_token
     sizes = " | ".join(f"{size / 1e6:,.0f} MB" for size in (path.stat().st_size, cache, resident))
-    return rows, f"| {name} | {worker['backend']} | {warm_start:.1f} s | {sizes} | {spread(crowds)} |"
+    return (
+        rows,
+        f"| {name} | {worker['backend']} | {warm_start:.1f} s | {sizes} | {spread(crowds)} |",
+    )
 
 
 def main() -> None:

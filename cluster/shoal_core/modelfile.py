@@ -34,16 +34,20 @@ class Tensor:
     path: Path
     offset: int
     size: int  # bytes
+    version: tuple[int, int] | None = None  # of the file, when its header was read
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         """Bytes `start:stop`. A read, not a mapping, so nothing stays resident after a repack."""
         span = range(self.size)[start:stop]
         try:
             data = np.fromfile(self.path, np.uint8, len(span), offset=self.offset + span.start)
+            version = _version(self.path)
         except OSError as error:
             raise _error(self.path, error.strerror) from error
         if len(data) != len(span):
             raise _error(self.path, _CUT_SHORT)
+        if self.version not in (None, version):  # a new worker must not load other weights
+            raise _error(self.path, "the file has changed since it was opened (start again)")
         return data
 
     def floats(self) -> NDArray[np.float32]:
@@ -110,6 +114,11 @@ def _error(path: Path, cause: object) -> ModelError:
     return ModelError(f"{path.name}: {cause}")
 
 
+def _version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 def _parse(path: Path) -> ModelFile:
     try:
         _check_magic(path)
@@ -152,7 +161,7 @@ class _Reader(gguf.GGUFReader):
     """The stock reader, with bounds checks, arrays parsed in bulk, and no views of tensor data."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._version = path, _version(path)
         self.located: dict[str, Tensor] = {}
         super().__init__(path)
 
@@ -213,5 +222,11 @@ class _Reader(gguf.GGUFReader):
             if start + size > len(self.data):
                 raise ValueError(_CUT_SHORT)
             self.located[name] = Tensor(
-                name, GGMLQuantizationType(code), tuple(dims[::-1]), self.path, start, size
+                name,
+                GGMLQuantizationType(code),
+                tuple(dims[::-1]),
+                self.path,
+                start,
+                size,
+                self._version,
             )

@@ -129,3 +129,12 @@ def test_a_file_that_shrinks_after_parsing_is_reported(path):
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(ModelError, match="cut short"):
         tensor.read()
+
+
+def test_a_file_that_was_replaced_is_not_read_at_the_old_offsets(tiny, tmp_path):
+    path = tmp_path / "model.gguf"
+    path.write_bytes(tiny("llama").read_bytes())
+    tensor = ModelFile.open(path).tensors["output_norm.weight"]
+    path.write_bytes(tiny("llama-biases").read_bytes())
+    with pytest.raises(ModelError, match=r"model\.gguf: the file has changed"):
+        tensor.read()
