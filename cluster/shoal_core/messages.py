@@ -85,6 +85,7 @@ class Started(NamedTuple):
 
 class Emitted(NamedTuple):
     id: int
+    number: int  # how many the sequence had emitted before
     token: Token
     finish: Finish | None = None
 

@@ -109,7 +109,7 @@ class Replica:
             if self.state == "ready":
                 attempts, self.state = itertools.count(1), "restarting"
             elif next(attempts) == _LOAD_ATTEMPTS:
-                cause = "the worker was lost each time it loaded (is there memory enough?)"
+                cause = "the worker was lost each time it loaded (see the lines above)"
                 raise self._deployment.file.error(cause)
             log.warning("%s is lost (%s); starting another", self.id, reason)
             self._blame(reason)
@@ -132,6 +132,8 @@ class Replica:
                         case Ready():
                             self.worker, self.state = message, "ready"
                             sender = asyncio.create_task(self._send_changes(worker))
+                            # A worker that gets no more commands must not live on and seem well.
+                            sender.add_done_callback(lambda _: worker.kill())
         except TimeoutError:
             return Failure.WORKER_HUNG
         except WorkerLostError as error:
@@ -156,13 +158,14 @@ class Replica:
                 try:
                     await worker.send(commands)
                 except WorkerLostError:
-                    return worker.kill()  # which ends its messages, if they have not ended
+                    return
             await self._changed.wait()
 
     def _blame(self, reason: Failure) -> None:
         lost, self._sent, self.worker = self._sent, set(), None
         self._note(Load())
-        for id in sorted(lost & self._live.keys()):
+        # First come, first served: the others were only waiting.
+        for id in sorted(lost & self._live.keys())[: self._deployment.options.max_running]:
             self._live[id].losses += 1
             if self._live[id].losses == _FAILS_AFTER:
                 self._live.pop(id).deliver(Failed(id, reason))
@@ -178,6 +181,8 @@ class Replica:
             elif isinstance(event, Preempted):
                 self._metrics.preemptions.inc()
             elif live := self._live.get(event.id):
+                if isinstance(event, Emitted) and event.number != len(live.emitted):
+                    continue  # it was set aside and sent again while this token was on its way
                 self._deliver(live, event)
                 arrivals[live] += isinstance(event, Emitted)
         self._time_gaps(arrivals)

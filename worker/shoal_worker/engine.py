@@ -69,4 +69,4 @@ class Engine:
             finish = "length"
         if finish:
             self.scheduler.remove(request.id)
-        return Emitted(request.id, token, finish)
+        return Emitted(request.id, sequence.emitted - 1, token, finish)
