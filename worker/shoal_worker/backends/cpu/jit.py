@@ -6,6 +6,7 @@ arguments that are fixed at compile time.
 
 import functools
 import hashlib
+import pickle
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Piece:
 def _source_digest() -> str:
     """Numba notices no change in the code that generates a kernel, so its key includes ours."""
     sources = sorted(Path(__file__).parent.glob("*.py"))
-    text = b"".join(path.read_bytes() for path in sources) + bytes(BLOCK_TOKENS)
+    text = b"".join(path.read_bytes() for path in sources) + str(BLOCK_TOKENS).encode()
     return hashlib.sha256(text).hexdigest()[:16]
 
 
@@ -54,8 +55,13 @@ def cached(compiler: Callable[..., Any], function: Any, variant: str = "") -> An
     """Apply a Numba decorator, with a cache entry that this variant shares with no other."""
     key = hashlib.sha256((_source_digest() + variant).encode()).hexdigest()[:24]
     function.__qualname__ = f"{function.__name__}_{key}"
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_dir() / "kernels")
+    folder = cache_dir() / "kernels"
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
+        return compiler(cache=True)(function)
+    except (EOFError, pickle.UnpicklingError):  # an entry that a crash cut short
+        for damaged in folder.rglob(f"*{key}*"):
+            damaged.unlink()
         return compiler(cache=True)(function)
     finally:
         numba.config.CACHE_DIR = usual
