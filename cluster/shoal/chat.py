@@ -1,6 +1,5 @@
 """A conversation in the terminal."""
 
-import importlib
 import re
 import sys
 
@@ -37,19 +36,22 @@ class Conversation:
         self._turns += [question, {"role": "assistant", "content": answer}]
 
     def interact(self) -> None:
-        importlib.import_module("readline")  # gives `input` editing and a history
-        print("/clear forgets the conversation, Ctrl-C stops an answer, and Ctrl-D leaves.")
+        import readline  # gives `input` editing and a history
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
+        print("/clear forgets the conversation, Ctrl-C stops an answer, and /exit leaves.")
         while True:
             try:
                 text = input("> ").strip()
-            except (EOFError, KeyboardInterrupt):
-                return print()
-            try:
+                if text == "/exit":
+                    return
                 if text == "/clear":
                     self._turns.clear()
                 elif text:
                     self.say(text)
+            except EOFError:
+                return print()
             except ApiError as error:
                 print(f"error: {printable(str(error))}", file=sys.stderr)
             except KeyboardInterrupt:
-                continue
+                print()

@@ -1,5 +1,6 @@
 """The `shoal` command. Each command imports what it needs, so that the others start quickly."""
 
+import importlib.metadata
 import inspect
 import io
 import signal
@@ -15,7 +16,7 @@ from shoal.client import DEFAULT_URL, Client
 from shoal.cluster import Cluster
 from shoal.progress import progress_bars
 from shoal.replies import Parameters
-from shoal_core.config import OPTIONS, flag, load_options, variable
+from shoal_core.config import OPTIONS, ModelOptions, flag, variable
 from shoal_core.errors import ModelError, ShoalError
 
 app = typer.Typer(
@@ -58,6 +59,19 @@ def _with_options(names: Iterable[str]) -> Callable[[F], F]:
     return decorate
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shoal {importlib.metadata.version('shoal')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
 @app.command()
 @_with_options(OPTIONS)
 def serve(model: Model, config: Config = None, **options: Any) -> None:
@@ -85,14 +99,16 @@ def chat(
     max_tokens: int = -1,
     seed: int = -1,
 ) -> None:
-    """Talk to a running server. With no MESSAGE, piped input is the message."""
+    """Talk to a running server. Piped input is a message too, and goes before MESSAGE."""
     parameters = Parameters(temperature=temperature, max_tokens=max_tokens, seed=seed)
     with Client(url, api_key) as client:
         conversation = Conversation(client, system, parameters)
         if message is None and sys.stdin.isatty():
             conversation.interact()
+        elif text := "\n\n".join(filter(None, [_piped_input(), message])):
+            conversation.say(text)
         else:
-            conversation.say(_read_input() if message is None else message)
+            raise ShoalError("the message is empty")
 
 
 @app.command("inspect")
@@ -103,7 +119,7 @@ def inspect_model(model: Model, config: Config = None, **options: Any) -> None:
     from shoal_core.modelfile import ModelFile
     from shoal_worker.sizing import available_memory
 
-    _, settings = load_options(model, options, config)
+    settings = ModelOptions.load(model, options, config)
     with progress_bars() as bars:
         file = ModelFile.open(sources.resolve(model, bars))
     name = settings.alias or sources.display_name(model)
@@ -121,6 +137,8 @@ def convert(
     from shoal import sources
     from shoal.convert import convert as write
 
+    if output.is_dir():
+        raise ModelError(f"{output} is a folder; name the file to write")
     if output.exists() and not force:
         raise ModelError(f"{output} exists already (--force replaces it)")
     _exit_on_signals(status=1)
@@ -132,7 +150,9 @@ def convert(
     _say(f"Wrote {output}")
 
 
-def _read_input() -> str:
+def _piped_input() -> str:
+    if sys.stdin.isatty():
+        return ""
     try:
         return io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read().strip()
     except UnicodeError:
@@ -155,6 +175,7 @@ def _say(text: str) -> None:
 
 
 def main() -> None:
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         app()
     except ShoalError as error:

@@ -14,6 +14,7 @@ from shoal import replies
 from shoal.progress import progress_bars
 from shoal.replies import ApiError, BulkError, Choice, Completion, Messages, Parameters, Prompt
 from shoal_core.config import is_loopback, variable
+from shoal_core.errors import ConfigError
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 _BUSY = (429, 503)  # nothing was started, so asking again is safe
@@ -85,7 +86,7 @@ class Client:
 
     def _post(self, prompt: Prompt, parameters: Parameters, stream: bool) -> httpx.Response:
         route, body = replies.write_request(prompt, parameters, stream)
-        request, pauses = self._http.build_request("POST", route, json=body), iter(_PAUSES)
+        request, pauses = self._http.build_request("POST", route, content=body), iter(_PAUSES)
         while not (response := self._http.send(request, stream=True)).is_success:
             response.read()
             time.sleep(_pause(response, pauses))
@@ -165,7 +166,7 @@ class AsyncClient:
 
     async def _post(self, prompt: Prompt, parameters: Parameters, stream: bool) -> httpx.Response:
         route, body = replies.write_request(prompt, parameters, stream)
-        request, pauses = self._http.build_request("POST", route, json=body), iter(_PAUSES)
+        request, pauses = self._http.build_request("POST", route, content=body), iter(_PAUSES)
         while not (response := await self._http.send(request, stream=True)).is_success:
             await response.aread()
             await asyncio.sleep(_pause(response, pauses))
@@ -175,13 +176,19 @@ class AsyncClient:
 def _connection(url: str | None, api_key: str | None, timeout: float | None) -> dict[str, Any]:
     url = url or os.environ.get(variable("url")) or DEFAULT_URL
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    api_key = api_key or os.environ.get(variable("api_key"))
+    api_key = api_key or os.environ.get(variable("api_key"), "")
+    credentials = {"Authorization": f"Bearer {api_key.strip()}".encode(errors="replace")}
+    try:
+        host = httpx.URL(url).host
+    except httpx.InvalidURL as error:
+        raise ConfigError(f"{url} is not a URL: {error}") from None
     return {
         "base_url": url,
-        "headers": {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {},
+        "headers": {"Content-Type": "application/json"} | (credentials if api_key else {}),
         "timeout": httpx.Timeout(timeout, connect=10),
-        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),
-        "trust_env": not is_loopback(httpx.URL(url).host),  # a local prompt goes through no proxy
+        # The pool's bookkeeping grows with the square of its idle connections.
+        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=8),
+        "trust_env": not is_loopback(host),  # a local prompt goes through no proxy
     }
 
 

@@ -19,7 +19,7 @@ import psutil
 
 from shoal.client import AsyncClient, Client
 from shoal.progress import progress_bars
-from shoal_core.config import load_options
+from shoal_core.config import ModelOptions, ServerOptions
 from shoal_core.errors import ShoalError
 
 if TYPE_CHECKING:
@@ -35,7 +35,6 @@ class Cluster:
     is given here. However this process ends, the cluster's processes end with it.
     """
 
-    url: str
     backend: str
     deployment: Deployment
 
@@ -49,14 +48,22 @@ class Cluster:
         **options: Any,
     ) -> None:
         self._model, self._progress = os.fspath(model), progress
-        self._server, self._options = load_options(self._model, options | {"port": port}, config)
+        self._server = ServerOptions.load(self._model, options | {"port": port}, config)
+        self._options = ModelOptions.load(self._model, options, config)
         self._head: _Head | None = None
+        self._url: str | None = None
 
     def __enter__(self) -> Self:
         return self.start()
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    @property
+    def url(self) -> str:
+        if self._url is None:
+            raise ShoalError("the cluster has not been started (use `with`, or call `start`)")
+        return self._url
 
     def start(self) -> Self:
         """Fetch and load the model. It returns once requests can be served."""
@@ -103,7 +110,7 @@ class Cluster:
                 bars.update(task, completed=news.done)
             bars.update(task, completed=1)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._server.host, self._server.host)
-        self.url = f"http://[{host}]:{news.port}" if ":" in host else f"http://{host}:{news.port}"
+        self._url = f"http://[{host}]:{news.port}" if ":" in host else f"http://{host}:{news.port}"
         self.backend = news.backend
 
 
@@ -113,11 +120,13 @@ class _Head:
     def __init__(self) -> None:
         from shoal import head
 
-        home = Path(tempfile.mkdtemp(prefix="shoal-", dir="/tmp"))  # short: sockets go in it
+        home = Path(
+            tempfile.mkdtemp(prefix=head.HOME_PREFIX, dir="/tmp")
+        )  # short: sockets go in it
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", head.__name__, str(theirs.fileno())],
+                [sys.executable, "-m", head.__name__, str(theirs.fileno()), home],
                 cwd=home,
                 env=head.prepare(home),
                 stdin=subprocess.DEVNULL,
@@ -125,9 +134,10 @@ class _Head:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is this process's to handle
             )
-        self.close = weakref.finalize(
-            self, _end, os.getpid(), self._process, self._connection, home
-        )
+        self.close = weakref.finalize(self, _end, self._process, self._connection, home)
+        # A forked child must neither keep the cluster alive nor end it.
+        os.register_at_fork(after_in_child=self.close.detach)
+        os.register_at_fork(after_in_child=self._connection.close)
 
     def kill(self) -> None:
         _kill(self._process, _descendants(self._process))
@@ -148,9 +158,7 @@ class _Head:
         return message
 
 
-def _end(owner: int, head: subprocess.Popen[bytes], connection: Connection, home: Path) -> None:
-    if os.getpid() != owner:  # a forked child inherits the finalizer, but not the cluster
-        return
+def _end(head: subprocess.Popen[bytes], connection: Connection, home: Path) -> None:
     family = _descendants(head)
     connection.close()
     try:

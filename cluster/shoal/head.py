@@ -19,6 +19,7 @@ from typing import Any
 from shoal_core.messages import Refused
 from shoal_core.paths import cache_dir
 
+HOME_PREFIX = "shoal-home-"
 _SAFE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -32,6 +33,7 @@ _TUNED = {
     "RAY_kill_worker_timeout_milliseconds": "500",  # a frozen worker's memory is needed again
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill a worker for other programs' memory
     "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
     "AUTOSCALER_METRIC_PORT": "0",  # any, in place of one that a second cluster would want too
     "OPENBLAS_NUM_THREADS": "1",
 }
@@ -55,10 +57,9 @@ def prepare(home: Path) -> dict[str, str]:
     }
 
 
-def main(parent: Connection) -> None:
-    home = Path.home()
+def main(parent: Connection, home: Path) -> None:
     prepared = all(os.environ.get(name) == value for name, value in _SAFE.items())
-    if not (prepared and (home / "ray_bootstrap_config.yaml").exists()):
+    if not (prepared and home == Path.home() and home.name.startswith(HOME_PREFIX)):
         raise SystemExit("this module is started by shoal.Cluster, in an environment of its making")
     import ray
 
@@ -108,4 +109,4 @@ def _serve(parent: Connection) -> None:
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    main(Connection(int(sys.argv[1])), Path(sys.argv[2]))

@@ -1,10 +1,10 @@
 """What the clients take and return, and how that is written on the wire."""
 
 import json
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, cast
+from numbers import Integral, Real
+from typing import Any, Literal, TypedDict
 
 import httpx
 
@@ -14,6 +14,7 @@ Json = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 """Text to continue, token ids to continue, or a chat to answer."""
+_PROMPT_KINDS = "a prompt is text, or a list of token ids or of messages (for many: generate_many)"
 
 
 class Parameters(TypedDict, total=False):
@@ -99,18 +100,29 @@ def as_chat(messages: str | Messages) -> Messages:
     return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
 
 
-def write_request(prompt: Prompt, parameters: Parameters, stream: bool) -> tuple[str, Json]:
-    """The route and the body."""
+def write_request(prompt: Prompt, parameters: Parameters, stream: bool) -> tuple[str, bytes]:
+    """The route and the body. Whatever JSON can hold is sent, for the server to judge."""
     body: Json = {**parameters, "stream": stream, "return_token_ids": True}
     if isinstance(prompt, str):
-        return "/v1/completions", body | {"prompt": prompt}
-    if not any(isinstance(item, Mapping) for item in prompt):
-        return "/v1/completions", body | {
-            "prompt": [operator.index(cast(int, id)) for id in prompt]
-        }
-    if body.get("logprobs") is not None:
-        body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
-    return "/v1/chat/completions", body | {"messages": list(prompt)}
+        route, body["prompt"] = "/v1/completions", prompt
+    elif isinstance(prompt, bytes | Mapping):
+        raise TypeError(_PROMPT_KINDS)
+    elif all(isinstance(item, Integral) for item in prompt):
+        route, body["prompt"] = "/v1/completions", list(prompt)
+    elif all(isinstance(item, Mapping) for item in prompt):
+        route, body["messages"] = "/v1/chat/completions", list(prompt)
+        if body.get("logprobs") is not None:
+            body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
+    else:
+        raise TypeError(_PROMPT_KINDS)
+    return route, json.dumps(body, default=_plain_number).encode()
+
+
+def _plain_number(value: object) -> float:
+    """NumPy's, as a rule."""
+    if not isinstance(value, Real):
+        raise TypeError(f"{type(value).__name__} cannot be sent as JSON")
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def read_error(response: httpx.Response) -> ApiError:

@@ -2,18 +2,34 @@
 
 import ipaddress
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from shoal_core.errors import ConfigError
 
 
 class _Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+    @classmethod
+    def load(cls, model: str, given: Mapping[str, Any], config: Path | str | None = None) -> Self:
+        """What is given overrides the environment, and that the config file. None is not given."""
+        settings = {
+            name: setting
+            for name, setting in _gather(model, given, config).items()
+            if name in cls.model_fields
+        }
+        try:
+            return cls(**{name: value for name, (value, _) in settings.items()})
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = "".join(f"{settings[str(name)][1]}: " for name in first["loc"][:1])
+            raise ConfigError(where + first["msg"].removeprefix("Value error, ")) from None
 
 
 class ModelOptions(_Options):
@@ -62,7 +78,6 @@ class ServerOptions(_Options):
     port: int = Field(8080, ge=0, le=65535, description="The port; 0 takes any that is free.")
     api_key: str | None = Field(
         None,
-        pattern=r"^[!-~]+$",
         repr=False,
         description="A key that every route but /health then requires.",
     )
@@ -73,6 +88,13 @@ class ServerOptions(_Options):
     max_queue: int = Field(
         1024, ge=0, description="Sequences that may wait, beyond --max-running. More get 429."
     )
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: str | None) -> str | None:
+        if key is not None and not re.fullmatch(r"[!-~]+", key):
+            raise ValueError("a key is one or more ASCII characters, with no spaces")
+        return key
 
     @model_validator(mode="after")
     def _exposure_is_deliberate(self) -> Self:
@@ -102,23 +124,22 @@ def variable(option: str) -> str:
     return f"SHOAL_{option.upper()}"
 
 
-def load_options(
-    model: str, given: Mapping[str, Any], config: Path | str | None = None
-) -> tuple[ServerOptions, ModelOptions]:
-    """What is given overrides the environment, and that the config file. None is not given."""
+def _gather(
+    model: str, given: Mapping[str, Any], config: Path | str | None
+) -> dict[str, tuple[Any, str]]:
+    """Each option that is set anywhere: its value, and where that comes from."""
+    if unknown := given.keys() - OPTIONS.keys():
+        raise ConfigError(f"there is no option {min(unknown)}")
     config = config or os.environ.get(variable("config"))
-    values = _read_file(Path(config), model) if config else {}
-    values |= {name: os.environ[variable(name)] for name in OPTIONS if variable(name) in os.environ}
-    values |= {name: value for name, value in given.items() if value is not None}
-    for_server = {name: values.pop(name) for name in ServerOptions.model_fields if name in values}
-    try:
-        return ServerOptions(**for_server), ModelOptions(**values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        if first["type"] == "extra_forbidden":
-            raise ConfigError(f"there is no option {first['loc'][0]}") from None
-        where = "".join(f"{flag(str(name))}: " for name in first["loc"])
-        raise ConfigError(where + first["msg"].removeprefix("Value error, ")) from None
+    written = _read_file(Path(config), model) if config else {}
+    settings = {name: (value, f"{config}: {name}") for name, value in written.items()}
+    for name in OPTIONS:
+        value = os.environ.get(variable(name))
+        if given.get(name) is not None:
+            settings[name] = given[name], flag(name)
+        elif value or (value == "" and name == "api_key"):  # an empty key must not mean no key
+            settings[name] = value, variable(name)
+    return settings
 
 
 def _read_file(path: Path, model: str) -> dict[str, Any]:
@@ -144,4 +165,7 @@ def _read_file(path: Path, model: str) -> dict[str, Any]:
         name: checked(table, ModelOptions.model_fields, f'[models."{name}"]')
         for name, table in tables.items()
     }
-    return values | by_model.get(model, {})
+    for name, table in by_model.items():
+        if Path(name).resolve() == Path(model).resolve():  # so ./a.gguf is a.gguf
+            values |= table
+    return values

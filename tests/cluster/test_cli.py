@@ -17,7 +17,8 @@ pytestmark = pytest.mark.usefixtures("ray_is_contained")
 
 
 def shoal(*arguments, **options):
-    return subprocess.run([SHOAL, *map(str, arguments)], capture_output=True, text=True, **options)
+    command = [SHOAL, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **{"input": ""} | options)
 
 
 def alive(processes):
@@ -105,12 +106,15 @@ def test_convert_writes_the_quantization_asked_for_and_overwrites_nothing(tmp_pa
     assert "exists already" in shoal("convert", SMOLLM2, output).stderr
 
 
-def test_chat_reads_piped_input(cluster):
+def test_chat_puts_piped_input_before_its_argument(cluster):
     options = ["--url", cluster.url, "--seed", 1, "--max-tokens", 9, "--system", "Be brief."]
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hi\n\nWhy?"},
+    ]
     with cluster.client() as client:
         answer = client.chat(messages, seed=1, max_tokens=9, temperature=0.7).text
-    assert shoal("chat", *options, input="\ufeffHi\r\n").stdout == printable(answer) + "\n"
+    assert shoal("chat", *options, "Why?", input="\ufeffHi\r\n").stdout == printable(answer) + "\n"
 
 
 def test_a_conversation_remembers_its_turns_and_prints_no_escape(cluster, capsys):

@@ -71,6 +71,16 @@ def test_one_bad_prompt_loses_none_of_the_others(client):
     assert failed.status == 400
 
 
+def test_what_is_no_prompt_or_parameter_is_named(client):
+    for wrong in (b"hi", ["a", "b"], CHAT[0]):
+        with pytest.raises(TypeError, match="a prompt is text"):
+            client.generate(wrong)
+    for prompt, parameters in ("b\udce9", {}), ("a", {"temperature": np.float32("nan")}):
+        with pytest.raises(ApiError) as caught:
+            client.generate(prompt, **parameters)
+        assert caught.value.status == 400
+
+
 def test_a_full_queue_is_waited_out(tiny):
     steps = Steps()
     steps.hold()

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from shoal_core.config import OPTIONS, flag, load_options
+from shoal_core.config import OPTIONS, ModelOptions, ServerOptions, flag
 from shoal_core.errors import ConfigError
 
 FILE = """\
@@ -16,6 +16,10 @@ cache-tokens = 5000
 ctx = 200
 alias = "small"
 """
+
+
+def load_options(*sources):
+    return ServerOptions.load(*sources), ModelOptions.load(*sources)
 
 
 @pytest.fixture
@@ -49,14 +53,26 @@ def test_a_file_with_a_bom_crlf_and_capitals_is_the_clean_file(config):
         ("[models.other]\nport = 1", "has no option port"),
         ("models = 3", "models must be a table"),
         ("ctx = ", "shoal.toml: Invalid value"),
-        ("ctx = 'many'", "--ctx: Input should be a valid integer"),
+        ("ctx = 'many'", "shoal.toml: ctx: Input should be a valid integer"),
         ("ctx = 100\ncache_tokens = 99", "--cache-tokens is 99; it must be at least --ctx, 100"),
-        ("api_key = ''", "--api-key"),
+        ("api_key = ''", "api_key: a key is one or more"),
     ],
 )
 def test_a_mistake_is_named(config, text, cause):
     with pytest.raises(ConfigError, match=cause):
         load_options("org/small", {}, config(text))
+
+
+def test_an_empty_variable_is_unset_unless_it_is_the_key(monkeypatch):
+    monkeypatch.setenv("SHOAL_CTX", "")
+    monkeypatch.setenv("SHOAL_API_KEY", "")
+    assert ModelOptions.load("m", {}).ctx is None
+    with pytest.raises(ConfigError, match=r"^SHOAL_API_KEY: a key is"):
+        ServerOptions.load("m", {})
+
+
+def test_a_table_applies_however_its_path_is_spelled(config):
+    assert ModelOptions.load("./a.gguf", {}, config('[models."a.gguf"]\nctx = 7')).ctx == 7
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "shoal.example"])
