@@ -81,7 +81,7 @@ class Service:
         self._check_room(count)
         self._taken += count
         try:
-            prompts = await asyncio.to_thread(lambda: [self._encode(one) for one in job.prompts])
+            prompts = await asyncio.to_thread(self._encode_all, job.prompts)
             generation = Generation(
                 self.replica, self.metrics, self._choices(job, prompts), arrived
             )
@@ -110,10 +110,21 @@ class Service:
                 "(try again later, or raise --max-queue)"
             )
 
+    def _encode_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        encoded: list[list[int]] = []
+        try:
+            for prompt in prompts:
+                encoded.append(self._encode(prompt))
+        except RequestError as error:
+            if len(prompts) > 1:
+                error.args = (f"prompt {len(encoded)}: {error}",)
+            raise
+        return encoded
+
     def _encode(self, prompt: Prompt) -> list[int]:
         context = self.deployment.context
-        text = prompt.messages[-1]["content"] if isinstance(prompt, Chat) else prompt
-        if len(text) > max(context * self.tokenizer.longest_piece, _ALWAYS_COUNTED):
+        parts = [m["content"] for m in prompt.messages] if isinstance(prompt, Chat) else [prompt]
+        if sum(map(len, parts)) > max(context * self.tokenizer.longest_piece, _ALWAYS_COUNTED):
             raise ContextError(None, context)
         if isinstance(prompt, Chat):
             tokens = self._template.encode(prompt.messages, **prompt.variables)
@@ -138,6 +149,8 @@ class Service:
         self._in_vocabulary(list(bias), "logit_bias")
         if job.ignore_eos:
             bias |= dict.fromkeys(ends, -math.inf)
+        if list(bias.values()).count(-math.inf) == self.tokenizer.size:
+            raise RequestError("logit_bias bans every token", "logit_bias")
         choices = []
         for index, (prompt, choice) in enumerate(itertools.product(prompts, range(job.n))):
             room = self.deployment.context - len(prompt)

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from shoal_core.config import ServerOptions
 from shoal_core.errors import ShoalError
 from shoal_router.http import errors, openai
-from shoal_router.http.guard import Guard
+from shoal_router.http.guard import HEALTH_ROUTES, Guard
 from shoal_router.service import Service
 
 
@@ -34,11 +34,13 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
         content = errors.body(error.detail, "invalid_request_error")
         return JSONResponse(content, error.status_code, error.headers)
 
-    @app.get("/health")
     async def health() -> Response:
         if service.state == "ready":
             return JSONResponse({"status": "ok"})
         return errors.response(503, {"status": service.state})
+
+    for route in HEALTH_ROUTES:
+        app.get(route)(health)
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -12,6 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from shoal_core.config import ServerOptions, is_loopback
 from shoal_router.http import errors
 
+HEALTH_ROUTES = ("/health", "/v1/health")
+
 
 class Guard:
     """Checks the caller, reads the body within its limit, and cancels the route if they leave."""
@@ -42,15 +44,15 @@ class Guard:
             route.result()
 
     def _refusal(self, path: str, headers: Headers) -> Response | None:
+        if path in HEALTH_ROUTES:
+            return None
         if key := self._options.api_key:
             scheme, _, token = headers.get("authorization", "").partition(" ")
             given = (
                 token.strip() if scheme.lower() == "bearer" else "",
                 headers.get("x-api-key", ""),
             )
-            if path == "/health" or any(
-                hmac.compare_digest(g.encode(), key.encode()) for g in given
-            ):
+            if any(hmac.compare_digest(g.encode(), key.encode()) for g in given):
                 return None
             message = "the API key is missing or wrong (send Authorization: Bearer KEY)"
             return errors.response(401, errors.body(message, "authentication_error"))

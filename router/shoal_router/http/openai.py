@@ -1,5 +1,6 @@
 """OpenAI's routes: `/v1/chat/completions`, `/v1/completions` and `/v1/models`."""
 
+import asyncio
 import itertools
 import secrets
 import time
@@ -85,8 +86,12 @@ class _Reply(Response, ABC):
         async for deltas in generation:
             for delta in deltas:
                 by_choice[delta.choice].append(delta)
-        choices = [self._choice(by_choice[index]) for index in sorted(by_choice)]
-        return to_json(self._envelope | {"choices": choices, "usage": _usage(generation)})
+        # With log-probabilities it can be large: off the loop, and one choice in memory at a time.
+        choices = await asyncio.to_thread(
+            b",".join, (to_json(self._choice(by_choice[index])) for index in sorted(by_choice))
+        )
+        rest = to_json(self._envelope | {"usage": _usage(generation)})
+        return b'%b,"choices":[%b]}' % (rest.removesuffix(b"}"), choices)
 
     async def _events(self, generation: Generation) -> AsyncIterator[bytes]:
         """An event for each token, and one write for all that came together."""

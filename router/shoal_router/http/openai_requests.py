@@ -1,6 +1,7 @@
 """OpenAI's request bodies, with llama-server's additions, and the job that each stands for."""
 
 import codecs
+import math
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +13,8 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -23,8 +26,9 @@ from shoal_router.service import Chat, Job, Prompt
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
-MAX_STOPS, MAX_STOP_LENGTH = 32, 1024
-MAX_BIASES = 4096
+MAX_STOP_LENGTH = 1024
+# Checked before anything looks at the items, which could take seconds.
+MAX_ITEMS = {"stop": 32, "logit_bias": 4096, "messages": 16384, "prompts": 4096}
 
 # A field that is not understood is refused, since it might have changed the answer. These cannot:
 _HARMLESS = frozenset(
@@ -40,11 +44,27 @@ _OFF: dict[str, Sequence[Any]] = {
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("best_of", "typical_p", "tfs_z", "repetition_penalty"), (1,)),
     **dict.fromkeys(("echo", "context_shift", "mirostat", "min_keep", "n_probs"), (0,)),
+    "return_progress": (False,),
+    "top_n_sigma": (-1,),
     **dict.fromkeys(("dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
     **dict.fromkeys(("suffix", "grammar"), ("",)),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
+
+
+def _check_count(items: object, name: str, param: str) -> None:
+    if isinstance(items, list | dict) and len(items) > MAX_ITEMS[name]:
+        raise RequestError(
+            f"{param} has {len(items):,} items; the limit is {MAX_ITEMS[name]:,}", param
+        )
+
+
+def _bias(value: Any, as_number: ValidatorFunctionWrapHandler) -> Any:
+    return -math.inf if value is False else as_number(value)
+
+
+Bias = Annotated[float, Field(ge=-100, le=100), WrapValidator(_bias)]
 
 
 class _Fields(BaseModel):
@@ -72,11 +92,9 @@ class Request(_Fields):
     frequency_penalty: float = Field(Sampling.frequency_penalty, ge=-2, le=2)
     repeat_penalty: float = Field(Sampling.repeat_penalty, ge=0.01, le=100)
     repeat_last_n: int = Field(Sampling.repeat_last_n, ge=-1, lt=2**31)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=MAX_BIASES
-    )
+    logit_bias: dict[int, Bias] = {}
     seed: int = Field(-1, ge=-(2**63), lt=2**64, validate_default=True)
-    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS)
+    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = []
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     ignore_eos: bool = False
     cache_prompt: bool = True
@@ -92,6 +110,8 @@ class Request(_Fields):
             raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
         if not isinstance(fields, dict):
             raise RequestError("the body must be a JSON object")
+        for name in MAX_ITEMS:
+            _check_count(fields.get(name), name, name)
         try:
             return cls.model_validate({k: v for k, v in fields.items() if v is not None})
         except ValidationError as error:
@@ -117,6 +137,13 @@ class Request(_Fields):
     def _one_or_several(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _pairs_or_mapping(cls, biases: Any) -> Any:
+        with suppress(TypeError):
+            return dict(biases)
+        return biases
+
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         for name, value in (self.model_extra or {}).items():
@@ -135,7 +162,8 @@ class Request(_Fields):
         raise NotImplementedError
 
     def job(self, salt: bytes) -> Job:
-        settings = self.model_dump(include=set(Sampling.__dataclass_fields__) - {"top_logprobs"})
+        shared = Request.model_fields.keys() & Sampling.__dataclass_fields__.keys()
+        settings = {name: getattr(self, name) for name in shared}
         return Job(
             self.prompts,
             Sampling(**settings, top_logprobs=self.alternatives),
@@ -166,6 +194,7 @@ class CompletionRequest(Request):
 
         if is_one(prompt):
             return [prompt]
+        _check_count(prompt, "prompts", "prompt")
         if isinstance(prompt, list) and all(map(is_one, prompt)):
             return prompt
         raise ValueError("must be a string, a list of token ids, or a list of either")
@@ -185,23 +214,24 @@ class ChatMessage(_Fields):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
-    tool_calls: list[dict[str, Any]] | None = None
+    content: str | None = None
+    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
 
     @field_validator("content", mode="before")
     @classmethod
     def _as_text(cls, content: Any) -> Any:
-        match content:
-            case None:
-                return ""
-            case list():
-                return "\n".join(map(_text_of, content))
-        return content
+        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
 
     def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True)
-        if self.role == "developer":
-            message["role"] = "system"
+        message = {name: value for name, value in self if value is not None}
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = self.content or ""
         for call in message.get("tool_calls", ()):
             match call:  # templates are written for arguments that are an object
                 case {"function": {"arguments": str(arguments)} as function}:

@@ -128,6 +128,8 @@ class _MarkedSandbox(Sandbox):
 
 
 def _unmark(value: Any) -> Any:
+    if type(value) in (list, tuple):  # as in `text in [...]` and `text.endswith((...))`
+        return type(value)(map(_unmark, value))
     return value.replace(_MARK, "").replace(_ROLE_MARK, "") if isinstance(value, str) else value
 
 

@@ -150,6 +150,18 @@ def test_an_end_token_stops_the_reply_unless_it_is_ignored(complete):
     assert (END in ignored.token_ids, ignored.finish_reason) == (False, "length")
 
 
+@pytest.mark.parametrize("form", [dict, list])
+def test_a_bias_of_false_bans_a_token(complete, form):
+    (likeliest,) = complete(max_tokens=1, temperature=0).choices[0].token_ids
+    banned = complete(temperature=0, extra={"logit_bias": form([(likeliest, False)])})
+    assert likeliest not in banned.choices[0].token_ids
+
+
+def test_a_bad_prompt_among_several_is_named(complete):
+    with pytest.raises(openai.BadRequestError, match="prompt 1: the prompt is empty"):
+        complete(["a", ""])
+
+
 def test_cached_tokens_are_reported_and_change_nothing(complete):
     replies = [
         complete(ids(100, 3), extra={"cache_prompt": reuse}) for reuse in (True, True, False)
@@ -231,7 +243,19 @@ def test_fields_that_cannot_change_the_answer_are_accepted(chat):
         *(
             ("completions", {name: value})
             for name, values in {
-                "prompt": ["", [], [[]], [len(TOKENS)], [-1], [2**70], [1.5], [True], 7, None],
+                "prompt": [
+                    "",
+                    [],
+                    [[]],
+                    [len(TOKENS)],
+                    [-1],
+                    [2**70],
+                    [1.5],
+                    [True],
+                    7,
+                    None,
+                    [[]] * 4097,
+                ],
                 "max_tokens": [0, -2, "many"],
                 "temperature": [-1, float("nan"), float("inf")],
                 "top_p": [1.1],
@@ -239,7 +263,16 @@ def test_fields_that_cannot_change_the_answer_are_accepted(chat):
                 "seed": [2**64],
                 "stop": [["x"] * 33, "x" * 1025, [1]],
                 "logprobs": [21],
-                "logit_bias": [{"9999": 1}, {"-1": 1}, {"a": 1}, {"1": 101}],
+                "logit_bias": [
+                    {"9999": 1},
+                    {"-1": 1},
+                    {"a": 1},
+                    {"1": 101},
+                    [[1]],
+                    [1],
+                    dict.fromkeys(range(len(TOKENS)), False),
+                    dict.fromkeys(range(4097), "x"),
+                ],
                 "echo": [True],
                 "best_of": [2],
                 "suffix": ["end"],
@@ -255,6 +288,9 @@ def test_fields_that_cannot_change_the_answer_are_accepted(chat):
                 "messages": [
                     [],
                     ["hi"],
+                    [{"role": "user", "text": "hi"}],
+                    [{"role": "assistant", "tool_calls": [1] * 10**6}],
+                    HELLO * 16385,
                     [{"role": "captain", "content": "hi"}],
                     [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}],
                 ],
