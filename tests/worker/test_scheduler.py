@@ -189,6 +189,14 @@ def test_a_long_prompt_does_not_stall_a_running_stream():
         assert engine.program.steps[-1] == [1, 64]
 
 
+def test_a_short_prompt_passes_a_long_one_and_its_equal_does_not():
+    engine = engine_with({FULL: 256})
+    for id, length in enumerate([2000, 200, 2000]):
+        engine.obey(Submit(id, prompt(length, id), 1, GREEDY))
+    assert [event.id for event in only(Emitted, run(engine, []))] == [1, 0, 2]
+    assert engine.program.steps[:4] == [[256], [128, 128], [72, 184], [256]]
+
+
 def test_requests_that_arrive_together_compute_their_common_prefix_once():
     engine = engine_with({FULL: 64})
     run(engine, [Submit(id, [*prompt(96), id], 1, GREEDY) for id in range(8)])

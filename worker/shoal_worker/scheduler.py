@@ -1,7 +1,7 @@
 """Which tokens of which sequences go into the next step.
 
-First come, first served. The oldest sequence is never preempted and the pool holds a whole
-context, so every step advances it, and every sequence ends.
+Sequences start in the order in which they came. The oldest is never preempted and the pool holds
+a whole context, so every step advances it, and every sequence ends.
 """
 
 from array import array
@@ -44,7 +44,7 @@ class Plan:
 class Scheduler:
     def __init__(self, cache: PagedCache, options: ModelOptions) -> None:
         self._cache, self._options = cache, options
-        self._running: list[Sequence] = []  # oldest first
+        self._running: dict[Sequence, None] = {}  # oldest first
         self._waiting: deque[Sequence] = deque()
         self._by_id: dict[int, Sequence] = {}
 
@@ -63,7 +63,10 @@ class Scheduler:
     def remove(self, id: int) -> None:
         """End a sequence, for whatever reason. One that has ended already is ignored."""
         if sequence := self._by_id.pop(id, None):
-            (self._running if sequence in self._running else self._waiting).remove(sequence)
+            if sequence in self._running:
+                del self._running[sequence]
+            else:
+                self._waiting.remove(sequence)
             self._cache.release(sequence.claim)
 
     def plan(self) -> Plan:
@@ -71,53 +74,64 @@ class Scheduler:
         plan = Plan(self._options.chunk_tokens)
         if any(sequence.pending == 1 for sequence in self._running):
             plan.budget = min(plan.budget, self._options.busy_chunk_tokens)
-        # At most one is still in its prompt, and it is the youngest: it spent the last budget.
-        while len(plan.spans) < len(self._running):
-            if not self._place(self._running[len(plan.spans)], plan):
-                self._preempt_youngest(plan)
+        # A prompt that outlasts this step is sure of half of it. Short ones may pass in the rest.
+        first = next((sequence for sequence in self._running if sequence.pending > 1), None)
+        long = first if first and first.pending > plan.budget else None
+        held = (plan.budget + 1) // 2 if long else 0
+        plan.budget -= held
+        for sequence in [sequence for sequence in self._running if sequence is not long]:
+            self._advance(sequence, plan)
         while self._waiting and plan.budget and len(self._running) < self._options.max_running:
-            if not self._admit(self._waiting[0], plan):
+            if not self._admit(self._waiting[0], plan, long):
                 break
-            self._running.append(self._waiting.popleft())
+            self._advance(self._waiting.popleft(), plan)
+        if long:
+            plan.budget += held
+            self._advance(long, plan)
         return plan
 
     def commit(self, sequence: Sequence, span: Span) -> None:
         sequence.computed += len(span.tokens)
         self._cache.commit(sequence.claim, span.start, sequence.computed)
 
-    def _place(self, sequence: Sequence, plan: Plan) -> bool:
-        decoding = sequence.pending == 1
-        start = sequence.computed
+    def _advance(self, sequence: Sequence, plan: Plan) -> None:
+        """Give a sequence its span, preempting as many as that takes, itself at the last."""
+        decoding, start = sequence.pending == 1, sequence.computed
         stop = start + (1 if decoding else min(sequence.pending, plan.budget))
-        tables = self._cache.reserve(sequence.claim, start, stop)
-        if tables is None:
-            return False
-        last = stop == len(sequence.tokens)
-        plan.spans[sequence] = Span(sequence.tokens[start:stop], start, tables, last)
-        plan.budget -= 0 if decoding else stop - start
-        return True
+        while stop > start and sequence in self._running:
+            if (tables := self._cache.reserve(sequence.claim, start, stop)) is not None:
+                last = stop == len(sequence.tokens)
+                plan.spans[sequence] = Span(sequence.tokens[start:stop], start, tables, last)
+                plan.budget -= 0 if decoding else stop - start
+                return
+            self._preempt_youngest(plan)
 
     def _preempt_youngest(self, plan: Plan) -> None:
-        sequence = self._running.pop()
+        sequence, _ = self._running.popitem()
+        plan.spans.pop(sequence, None)
         self._cache.release(sequence.claim)
         sequence.computed = 0
         self._waiting.appendleft(sequence)
         plan.events.append(Preempted(sequence.request.id))
 
-    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
+    def _admit(self, sequence: Sequence, plan: Plan, long: Sequence | None) -> bool:
         # Once started it has been preempted, and may find its own blocks whatever it asked for.
         reuse = sequence.request.reuse or sequence.started
         cached = self._cache.reusable(sequence.claim) if reuse else 0
+        if long and 2 * (len(sequence.tokens) - cached) > long.pending:
+            return False
         if reuse and self._cache.keeps_every_block and _is_being_computed(sequence, cached, plan):
             return False
         self._cache.attach(sequence.claim, cached)
-        if not self._cache.has_room(cached, len(sequence.tokens)):
+        owed = [(long.computed, len(long.tokens))] if long else []
+        if not self._cache.has_room((cached, len(sequence.tokens)), *owed):
             self._cache.release(sequence.claim)
             return False
         if not sequence.started:
             plan.events.append(Started(sequence.request.id, cached))
         sequence.computed, sequence.started = cached, True
-        return self._place(sequence, plan)
+        self._running[sequence] = None
+        return True
 
 
 def _is_being_computed(sequence: Sequence, cached: int, plan: Plan) -> bool:

@@ -67,13 +67,16 @@ class PagedCache:
             needed = kind.needed(computed)
             claim.tables[kind] = [HOLE] * needed.start + [pool.share(claim.key(i)) for i in needed]
 
-    def has_room(self, start: int, stop: int) -> bool:
-        pools = self.pools.items()
-        return all(len(kind.written(start, stop)) <= pool.available for kind, pool in pools)
+    def has_room(self, *runs: tuple[int, int]) -> bool:
+        """For these runs of positions, each a start and a stop, all at once."""
+        return all(
+            sum(len(kind.written(*run)) for run in runs) <= pool.available
+            for kind, pool in self.pools.items()
+        )
 
     def reserve(self, claim: Claim, start: int, stop: int) -> dict[Kind, list[int]] | None:
         """Take all the blocks for a step, or none. The result is the tables that it runs with."""
-        if not self.has_room(start, stop):
+        if not self.has_room((start, stop)):
             return None
         for kind, pool in self.pools.items():
             claim.reserved[kind] = [pool.take() for _ in kind.written(start, stop)]
