@@ -23,6 +23,7 @@ import psutil
 from bench.peer import Peer
 from shoal import Client, Cluster
 from shoal.sources import resolve
+from shoal_core.config import ModelOptions
 from shoal_core.modelfile import ModelFile
 from shoal_router.text.tokenizer import Tokenizer
 from shoal_worker.models.decoder import Decoder
@@ -97,7 +98,7 @@ def compare(name: str, path: Path, threads: int, rounds: int) -> tuple[list[str]
         best = max(theirs, key=statistics.median)
         ratio = statistics.median(ours) / statistics.median(best)
         rows.append(f"| {name} | {workload} | {spread(ours)} | {spread(best)} | **{ratio:.2f}x** |")
-    cache = CONTEXT * Footprint.of(file, Decoder(file)).per_token
+    cache = CONTEXT * Footprint.of(file, Decoder(file), ModelOptions()).per_token
     sizes = " | ".join(f"{size / 1e6:,.0f} MB" for size in (path.stat().st_size, cache, resident))
     return (
         rows,

@@ -16,7 +16,7 @@ from shoal_worker.models.decoder import Decoder
 def describe(name: str, file: ModelFile, options: ModelOptions, memory: int) -> dict[str, str]:
     """Raises if the model cannot be served at all. That it does not fit here is only a line."""
     model, tokenizer = Decoder(file), Tokenizer(file)
-    footprint = sizing.Footprint.of(file, model)
+    footprint = sizing.Footprint.of(file, model, options)
     sizes: Counter[str] = Counter()
     for tensor in file.tensors.values():
         sizes[tensor.type.name] += tensor.size

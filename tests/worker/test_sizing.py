@@ -4,13 +4,14 @@ from shoal_core.config import ModelOptions
 from shoal_core.errors import ModelError
 from shoal_core.modelfile import ModelFile
 from shoal_worker import sizing
+from shoal_worker.models.decoder import Decoder
 
 TOKEN = 4 * 2 * 2 * 64 * 2  # layers, keys and values, KV heads, head size, F16
 
 
 def deploy(path, room_for, **options):
     file = ModelFile.open(path)
-    memory = file.size + (400 << 20) + room_for * TOKEN
+    memory = sizing.Footprint.of(file, Decoder(file), ModelOptions()).fixed + room_for * TOKEN
     plan = sizing.deploy("tiny", file, ModelOptions(**options), memory)
     return plan.context, plan.cache_tokens
 
@@ -35,3 +36,8 @@ def test_too_little_memory_names_the_file_the_figures_and_the_way_out(tiny):
         deploy(tiny(), 512, ctx=1024)
     with pytest.raises(ModelError, match="take a smaller model"):
         deploy(tiny(), -1000)
+
+
+def test_the_buffers_of_a_larger_step_count(tiny):
+    with pytest.raises(ModelError, match="take a smaller model"):
+        deploy(tiny(), 1024, chunk_tokens=8192)

@@ -1,7 +1,7 @@
 """The engine on a thread of its own: commands go in between steps, and events come out in batches.
 
 Reports are made by the thread that reads them, so they keep coming during a long step, and the
-router can tell a slow worker from a frozen one.
+router can tell a slow worker from a frozen process.
 """
 
 import os

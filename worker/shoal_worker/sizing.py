@@ -15,7 +15,7 @@ from shoal_worker.backends.interface import Capacity
 from shoal_worker.cache.kinds import BLOCK_TOKENS, blocks_for
 from shoal_worker.models.decoder import Decoder
 
-_RUNTIME_BYTES = 400 << 20  # the interpreter, the compiler and a step's activations
+_RUNTIME_BYTES = 300 << 20  # the interpreter, Ray's part and the compiler
 _DEFAULT_CONTEXTS = 16
 _CGROUP = Path("/sys/fs/cgroup")  # a container's limits
 
@@ -26,9 +26,12 @@ class Footprint:
     per_token: int
 
     @classmethod
-    def of(cls, file: ModelFile, model: Decoder) -> "Footprint":
+    def of(cls, file: ModelFile, model: Decoder, options: ModelOptions) -> "Footprint":
         per_block = sum(state.block_bytes for state in model.states)
-        return cls(file.size + _RUNTIME_BYTES, per_block // BLOCK_TOKENS)
+        layer = model.layers[0]
+        row = 4 * layer.qkv.outputs + 2 * layer.gate_and_up.outputs  # bounds a layer's live floats
+        floats = _step_tokens(options) * row + options.max_running * model.vocabulary
+        return cls(file.size + _RUNTIME_BYTES + 4 * floats, per_block // BLOCK_TOKENS)
 
     def tokens_in(self, memory: int) -> int:
         return max(memory - self.fixed, 0) // self.per_token // BLOCK_TOKENS * BLOCK_TOKENS
@@ -37,7 +40,7 @@ class Footprint:
 def deploy(name: str, file: ModelFile, options: ModelOptions, memory: int) -> Deployment:
     """Check a model, and settle the options that were left open."""
     model = Decoder(file)
-    footprint = Footprint.of(file, model)
+    footprint = Footprint.of(file, model, options)
     most = footprint.tokens_in(memory)
     affordable = max(most // 2, BLOCK_TOKENS)
     context = options.ctx or min(model.trained_context, options.cache_tokens or affordable)
@@ -56,8 +59,11 @@ def deploy(name: str, file: ModelFile, options: ModelOptions, memory: int) -> De
 def capacity(deployment: Deployment, model: Decoder) -> Capacity:
     options = deployment.options
     blocks = {state.kind: blocks_for(deployment.cache_tokens) for state in model.states}
-    step_tokens = options.chunk_tokens + options.max_running
-    return Capacity(deployment.context, step_tokens, options.max_running, blocks)
+    return Capacity(deployment.context, _step_tokens(options), options.max_running, blocks)
+
+
+def _step_tokens(options: ModelOptions) -> int:
+    return options.chunk_tokens + options.max_running
 
 
 def available_memory() -> int:
