@@ -44,7 +44,7 @@ class Conversation:
             try:
                 text = input("> ").strip()
                 if text == "/exit":
-                    return
+                    return None
                 if text == "/clear":
                     self._turns.clear()
                 elif text:

@@ -59,6 +59,8 @@ MODELS = {
     "qwen2": Spec("qwen2", kv_heads=1, keys={"rope.freq_base": 1e6}),
     "qwen3": Spec("qwen3", head_size=128, tied=True, keys={"rope.freq_base": 1e6}),
     **{f"llama-{kind.name.lower()}": Spec(weights=kind) for kind in QUANTS.values()},
+    "llama-q4_1": Spec(weights=Type.Q4_1),
+    "llama-q5_1": Spec(weights=Type.Q5_1),
     "llama-q4_k_m": Spec(weights="Q4_K_M"),
     # Rows of 192 are not whole K blocks, so this one is Q5_0 and Q8_0 too.
     "llama-q4_k_m-narrow": Spec(weights="Q4_K_M", width=192, heads=3, kv_heads=1, tied=True),

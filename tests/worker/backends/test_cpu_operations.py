@@ -28,7 +28,8 @@ from tests.support.reference import Reference
 
 TYPES = pytest.mark.parametrize("kind", sorted(TENSOR_TYPES), ids=lambda kind: kind.name)
 # Where a block keeps its F16 factors. Every other byte may be anything.
-FACTORS = {Type.Q4_K: slice(0, 4), Type.Q5_K: slice(0, 4), Type.Q6_K: slice(208, 210)}
+FACTORS = dict.fromkeys([Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K], slice(0, 4))
+FACTORS[Type.Q6_K] = slice(208, 210)
 
 
 @pytest.fixture(params=supported(), ids=lambda isa: isa.name)
@@ -97,7 +98,7 @@ def test_linear_is_right_and_the_same_for_every_batch(isa, tensor, rng, kind):
     assert np.array_equal(compute(forward, isa, 91, steps=range(1, 14), threads=3), whole)
 
 
-@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q5_0, Type.Q4_K, Type.Q5_K, Type.Q6_K])
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q5_0, Type.Q5_1, Type.Q4_K, Type.Q5_K, Type.Q6_K])
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_weights_and_inputs_do_not_saturate(isa, tensor, kind, fill):
     x = tensor(np.array([[1.0] * 256, [-1.0] * 256, [0.0] * 256]))

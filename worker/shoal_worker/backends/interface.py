@@ -15,7 +15,8 @@ Floats = NDArray[np.float32]
 Rows = TypeVar("Rows")  # a back end's activations: one row of floats for each token of a step
 
 TENSOR_TYPES = frozenset(
-    Type[name] for name in ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+    {Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1}
+    | {Type.Q4_K, Type.Q5_K, Type.Q6_K}
 )
 
 

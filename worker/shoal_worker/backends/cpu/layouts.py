@@ -68,9 +68,9 @@ class Planes:
 class Quantized:
     """weight = d * scale * (quant - offset) - dmin * minimum.
 
-    A *block* of inputs shares d and dmin, two F16 values. Where it has several *groups*, each has
-    a small integer scale, and without an offset also a minimum. For each block, a strip holds all
-    its rows' first word, then their second, and so on, and then their d and their dmin.
+    A *block* of inputs shares d and, if there is no offset, dmin: two F16 values. Where it has
+    several *groups*, each has a small integer scale and minimum; otherwise both are 1. For each
+    block, a strip holds all its rows' first word, their second and so on, and then d and dmin.
     """
 
     bits: int
@@ -129,6 +129,7 @@ class Floats:
 
 Layout = Quantized | Floats
 HALVES = Floats(U16)
+_ADDED_MINIMUM = [0, 0x8000]  # for the types that add their minimum: flips the sign of dmin
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,15 @@ def _q5_0(raw: Array) -> Block:
     return Block(quants, _halves(raw, 1))
 
 
+def _q4_1(raw: Array) -> Block:
+    return Block(_fields(raw[4], 16, 4, run=16), _halves(raw, 2) ^ _ADDED_MINIMUM)
+
+
+def _q5_1(raw: Array) -> Block:
+    quants = _fields(raw[8], 16, 4, run=16) | (_fields(raw[4], 4, 1, run=1) << 4)
+    return Block(quants, _halves(raw, 2) ^ _ADDED_MINIMUM)
+
+
 def _q8_0(raw: Array) -> Block:
     return Block(raw.view(U8).load(2, 32) ^ 128, _halves(raw, 1))
 
@@ -192,6 +202,8 @@ LAYOUTS: dict[Type, Layout] = {
     Type.BF16: Floats(U16, brain=True),
     Type.Q4_0: Quantized(bits=4, offset=8),
     Type.Q5_0: Quantized(bits=5, offset=16),
+    Type.Q4_1: Quantized(bits=4, offset=0),
+    Type.Q5_1: Quantized(bits=5, offset=0),
     Type.Q8_0: Quantized(bits=8, offset=128),
     Type.Q4_K: Quantized(bits=4, offset=0, block=256, scale_bits=6),
     Type.Q5_K: Quantized(bits=5, offset=0, block=256, scale_bits=6),
@@ -200,6 +212,8 @@ LAYOUTS: dict[Type, Layout] = {
 READERS: dict[Type, Callable[[Array], Block]] = {
     Type.Q4_0: _q4_0,
     Type.Q5_0: _q5_0,
+    Type.Q4_1: _q4_1,
+    Type.Q5_1: _q5_1,
     Type.Q8_0: _q8_0,
     Type.Q4_K: _q4_k,
     Type.Q5_K: _q5_k,

@@ -194,6 +194,9 @@ class _Block:
 
     def minimums(self, token: int, vector: int) -> Value:
         """The sum over the groups of minimum * (the sum of the group's inputs)."""
+        if self.layout.groups == 1:
+            alone = self.records[token][self.layout.block + 4].view(I16).load()
+            return alone.to(I32).splat(self.isa.lanes)
         total = self.weights.e.constant(0, I32, self.isa.lanes)
         for pair in range(self.layout.groups // 2):
             quad = self.layout.scales.quad(self._words(vector), self.layout.groups // 4 + pair // 2)
