@@ -207,8 +207,9 @@ class Replica:
         """Tokens that come in one report share the time since the last."""
         now = time.monotonic()
         for live, count in arrivals.items():
-            for _ in range(count if live.last_token_at else 0):
-                self._metrics.token_gap.observe((now - live.last_token_at) / count)
+            since = live.last_token_at or now
+            for _ in range(count if live.last_token_at else count - 1):
+                self._metrics.token_gap.observe((now - since) / count)
             if count:
                 live.last_token_at = now
 

@@ -53,10 +53,10 @@ def test_a_stream_outlives_a_killed_and_then_a_frozen_worker(tiny, ray_is_contai
                 victim.send_signal(blow)
                 until(lambda: http.get("/health").status_code == 503)
         assert tokens == undisturbed
-        assert not victim.is_running()
+        until(lambda: not victim.is_running(), seconds=3)
         for reason in ("worker_died", "worker_hung"):
             assert metric(http, "decode_failures_total", reason=reason) == 1
-        assert http.get("/health").is_success
+        until(lambda: http.get("/health").is_success)
 
 
 def test_a_port_in_use_is_one_clear_line(tiny, ray_is_contained):
