@@ -10,7 +10,19 @@ from llvmlite import ir
 from numba.core import codegen, config
 
 from shoal_worker.backends.cpu.layouts import Quantized
-from shoal_worker.backends.cpu.vector import F16, F32, I8, I16, I32, U8, U16, U32, Operand, Value
+from shoal_worker.backends.cpu.vector import (
+    BOOL,
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    U8,
+    U16,
+    U32,
+    Operand,
+    Value,
+)
 
 
 @dataclass(frozen=True)
@@ -116,18 +128,23 @@ class Avx2(_X86):
 
     def run(self, layout: Quantized) -> int:
         largest = layout.offset or 2**layout.bits - 1
-        return min(layout.group // 4, (2**15 - 1) // (2 * 127 * largest))
+        fitting = (2**15 - 1) // (2 * 127 * largest)
+        return layout.group // 4 if layout.bits == 8 else min(layout.group // 4, fitting)
 
     def dot(self, partial: Value, weights: Value, inputs: Value, layout: Quantized) -> Value:
         e, w, x = weights.e, weights.view(I8), inputs.view(I8)
-        if layout.bits == 8:  # the instruction would saturate: move the sign to the input
-            signed = w ^ -128
-            w = signed.unless(signed < 0, signed * -1)
-            x = e.call("llvm.x86.avx2.psign.b", I8, x, signed)
-        products = e.call("llvm.x86.avx2.pmadd.ub.sw", I16, w.view(U8), x)
-        return products if layout.bits == 8 else self.pin(partial.view(I16) + products)
+        if layout.bits < 8:
+            return self.pin(partial.view(I16) + e.call("llvm.x86.avx2.pmadd.ub.sw", I16, w, x))
+        # Whole bytes would saturate. With the sign moved to the input one pair fits, and no more.
+        signed = w ^ -128
+        magnitude = e.call("llvm.abs.v32i8", I8, signed, e.constant(0, BOOL))
+        x = e.call("llvm.x86.avx2.psign.b", I8, x, signed)
+        pairs = e.call("llvm.x86.avx2.pmadd.ub.sw", I16, magnitude, x)
+        return self.pin(partial + self.total(pairs, None))
 
     def total(self, partial: Value, scale: Value | None) -> Value:
+        if partial.dtype == I32:
+            return super().total(partial, scale)
         if scale is None:
             return self.pair_dot(partial, partial.e.constant(1, I16, 2 * self.lanes))
         return self.pair_dot(partial, scale.view(I16).take(i & ~1 for i in range(2 * self.lanes)))

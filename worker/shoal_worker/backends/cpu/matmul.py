@@ -182,9 +182,11 @@ class _Block:
                 for line in range(quad * lines // quads, (quad + 1) * lines // quads):
                     stream.prefetch(line)
                 weights = [layout.quants.quad(self._words(vector), quad) for vector in range(2)]
-                for cell in cells:
-                    inputs = self.records[cell[0]].view(I32).load(quad).splat(isa.lanes)
-                    partials[cell] = isa.dot(partials[cell], weights[cell[1]], inputs, layout)
+                for token, record in enumerate(self.records):
+                    inputs = record.view(I32).load(quad).splat(isa.lanes)
+                    for vector in range(2):
+                        cell = token, vector
+                        partials[cell] = isa.dot(partials[cell], weights[vector], inputs, layout)
             scales = [self._scale(group, vector) for vector in range(2)]
             for cell in cells:
                 dots[cell] += isa.total(partials[cell], scales[cell[1]])

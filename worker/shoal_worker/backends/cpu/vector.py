@@ -20,7 +20,7 @@ from numba.core import cgutils
 DType = np.dtype[Any]
 I8, I16, I32, I64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
 U8, U16, U32 = (np.dtype(f"u{size}") for size in (1, 2, 4))
-F16, F32 = np.dtype("f2"), np.dtype("f4")
+F16, F32, BOOL = np.dtype("f2"), np.dtype("f4"), np.dtype(bool)
 ROUNDER = 1.5 * 2**23  # adding it to an F32 leaves the nearest integer in the low bits
 
 
@@ -74,7 +74,7 @@ class Value:
     def compare(self, sign: str, other: Operand) -> Value:
         a, b = self.match(other)
         name = {"i": "icmp_signed", "u": "icmp_unsigned", "f": "fcmp_ordered"}[self.dtype.kind]
-        return Value(self.e, getattr(self.e.builder, name)(sign, a.ir, b.ir), np.dtype(bool))
+        return Value(self.e, getattr(self.e.builder, name)(sign, a.ir, b.ir), BOOL)
 
     def __lt__(self, other: Operand) -> Value:
         return self.compare("<", other)
