@@ -15,7 +15,7 @@ from shoal_worker.backends.interface import Capacity
 from shoal_worker.cache.kinds import BLOCK_TOKENS, blocks_for
 from shoal_worker.models.decoder import Decoder
 
-_RUNTIME_BYTES = 300 << 20  # the interpreter, Ray's part and the compiler
+_RUNTIME_BYTES = 450_000_000  # the interpreter, Ray's part and the compiler at work
 _DEFAULT_CONTEXTS = 16
 _CGROUP = Path("/sys/fs/cgroup")  # a container's limits
 
