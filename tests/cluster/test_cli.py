@@ -9,7 +9,7 @@ import pytest
 from shoal import Client
 from shoal.chat import Conversation, printable
 from shoal_core.modelfile import ModelFile
-from tests.support.commands import SHOAL, served
+from tests.support.commands import SHOAL, alive, served
 from tests.support.serving import until
 from tests.support.text import SMOLLM2
 
@@ -19,16 +19,6 @@ pytestmark = pytest.mark.usefixtures("ray_is_contained")
 def shoal(*arguments, **options):
     command = [SHOAL, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **{"input": ""} | options)
-
-
-def alive(processes):
-    def runs(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(runs, processes))
 
 
 def test_the_readme_model_answers_and_the_prompt_is_in_no_log():

@@ -3,12 +3,14 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 from shoal import Cluster, ShoalError
+from tests.support.commands import alive
 from tests.support.serving import http_client, metric, until
 
 
@@ -32,7 +34,7 @@ def test_the_callers_process_is_left_as_it_was(tiny, ray_is_contained):
         for process in started:
             assert "sesame" not in f"{process.cmdline()} {process.environ()}"
     assert started
-    assert not [process for process in started if process.is_running()]
+    assert not alive(started)
     assert dict(os.environ) == environment
     assert "ray" not in sys.modules
 
@@ -53,7 +55,7 @@ def test_a_stream_outlives_a_killed_and_then_a_frozen_worker(tiny, ray_is_contai
                 victim.send_signal(blow)
                 until(lambda: http.get("/health").status_code == 503)
         assert tokens == undisturbed
-        until(lambda: not victim.is_running(), seconds=3)
+        until(lambda: not alive([victim]), seconds=3)
         for reason in ("worker_died", "worker_hung"):
             assert metric(http, "decode_failures_total", reason=reason) == 1
         until(lambda: http.get("/health").is_success)
@@ -65,3 +67,32 @@ def test_a_port_in_use_is_one_clear_line(tiny, ray_is_contained):
         pytest.raises(ShoalError, match=r"^cannot listen on 127.0.0.1:\d+: Address already in use"),
     ):
         Cluster(tiny(), progress=False, port=taken.getsockname()[1]).start()
+
+
+FORKING = """
+import os, signal, sys, shoal
+cluster = shoal.Cluster(sys.argv[1], progress=False).start()
+if not os.fork():
+    sys.exit()
+os.wait()
+tokens = cluster.client().generate("a", max_tokens=2, ignore_eos=True).token_ids
+if not os.fork():
+    os.read(0, 1)
+    os._exit(0)
+print(len(tokens), flush=True)
+signal.pause()
+"""
+
+
+def test_a_forked_child_neither_ends_the_cluster_nor_keeps_it_alive(tiny, ray_is_contained):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", FORKING, tiny()], **pipes) as script:
+        try:
+            assert script.stdout.readline() == b"2\n"
+            head, child = sorted(
+                psutil.Process(script.pid).children(), key=psutil.Process.create_time
+            )
+        finally:
+            script.kill()
+        until(lambda: not alive([head]), seconds=30)
+        assert alive([child])

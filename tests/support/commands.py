@@ -1,10 +1,12 @@
-"""`shoal serve`, run as a user runs it."""
+"""`shoal serve`, run as a user runs it, and the processes that it leaves."""
 
 import re
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+
+import psutil
 
 SHOAL = str(Path(sys.executable).with_name("shoal"))
 
@@ -24,3 +26,13 @@ def served(*arguments, shoal=SHOAL, **options):
             yield process, announced[1]
         finally:
             process.terminate()
+
+
+def alive(processes):
+    def runs(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(runs, processes))

@@ -3,6 +3,7 @@
 import codecs
 import math
 import secrets
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
@@ -153,13 +154,13 @@ class Request(_Fields):
         return self
 
     @property
+    @abstractmethod
     def alternatives(self) -> int | None:
         """How many top log-probabilities are wanted; None, if not even the chosen token's."""
-        raise NotImplementedError
 
     @property
-    def prompts(self) -> Sequence[Prompt]:
-        raise NotImplementedError
+    @abstractmethod
+    def prompts(self) -> Sequence[Prompt]: ...
 
     def job(self, salt: bytes) -> Job:
         shared = Request.model_fields.keys() & Sampling.__dataclass_fields__.keys()
