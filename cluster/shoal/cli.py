@@ -16,7 +16,7 @@ from shoal.client import DEFAULT_URL, Client
 from shoal.cluster import Cluster
 from shoal.progress import progress_bars
 from shoal.replies import Parameters
-from shoal_core.config import OPTIONS, ModelOptions, flag, variable
+from shoal_core.config import OPTIONS, ModelOptions, flag, gather, variable
 from shoal_core.errors import ModelError, ShoalError
 
 app = typer.Typer(
@@ -119,7 +119,7 @@ def inspect_model(model: Model, config: Config = None, **options: Any) -> None:
     from shoal_core.modelfile import ModelFile
     from shoal_worker.sizing import available_memory
 
-    settings = ModelOptions.load(model, options, config)
+    settings = ModelOptions.load(gather(model, options, config))
     with progress_bars() as bars:
         file = ModelFile.open(sources.resolve(model, bars))
     name = settings.alias or sources.display_name(model)

@@ -19,7 +19,7 @@ import psutil
 
 from shoal.client import AsyncClient, Client
 from shoal.progress import progress_bars
-from shoal_core.config import ModelOptions, ServerOptions
+from shoal_core.config import ModelOptions, ServerOptions, gather
 from shoal_core.errors import ShoalError
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ class Cluster:
         **options: Any,
     ) -> None:
         self._model, self._progress = os.fspath(model), progress
-        self._server = ServerOptions.load(self._model, options | {"port": port}, config)
-        self._options = ModelOptions.load(self._model, options, config)
+        settings = gather(self._model, options | {"port": port}, config)
+        self._server, self._options = ServerOptions.load(settings), ModelOptions.load(settings)
         self._head: _Head | None = None
         self._url: str | None = None
 

@@ -12,18 +12,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from shoal_core.errors import ConfigError
 
+Settings = Mapping[str, tuple[Any, str]]  # each option that is set: its value, and its source
+
 
 class _Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
     @classmethod
-    def load(cls, model: str, given: Mapping[str, Any], config: Path | str | None = None) -> Self:
-        """What is given overrides the environment, and that the config file. None is not given."""
-        settings = {
-            name: setting
-            for name, setting in _gather(model, given, config).items()
-            if name in cls.model_fields
-        }
+    def load(cls, gathered: Settings) -> Self:
+        settings = {name: gathered[name] for name in cls.model_fields if name in gathered}
         try:
             return cls(**{name: value for name, (value, _) in settings.items()})
         except ValidationError as error:
@@ -124,10 +121,8 @@ def variable(option: str) -> str:
     return f"SHOAL_{option.upper()}"
 
 
-def _gather(
-    model: str, given: Mapping[str, Any], config: Path | str | None
-) -> dict[str, tuple[Any, str]]:
-    """Each option that is set anywhere: its value, and where that comes from."""
+def gather(model: str, given: Mapping[str, Any], config: Path | str | None = None) -> Settings:
+    """What is given overrides the environment, and that the config file. None is not given."""
     if unknown := given.keys() - OPTIONS.keys():
         raise ConfigError(f"there is no option {min(unknown)}")
     config = config or os.environ.get(variable("config"))

@@ -82,6 +82,12 @@ def test_a_bad_file_gets_one_line(tiny, tmp_path, damage, options, cause):
     assert cause in line
 
 
+def test_a_config_file_that_is_a_pipe_sets_the_models_options_too(tiny):
+    config = "port = 0\nctx = 100\ncache_tokens = 99"
+    result = shoal("serve", tiny(), "--config", "/dev/stdin", input=config, timeout=60)
+    assert "--cache-tokens is 99" in result.stderr
+
+
 def test_inspect_tells_the_model_and_its_memory(tiny):
     report = shoal("inspect", tiny("llama-q8_0"), "--cache-tokens", 2048).stdout
     for fact in ("llama, 3 million", "4 of width 256", "Q8_0 99.", "2.0 kB for each cached token"):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from shoal_core.config import OPTIONS, ModelOptions, ServerOptions, flag
+from shoal_core.config import OPTIONS, ModelOptions, ServerOptions, flag, gather
 from shoal_core.errors import ConfigError
 
 FILE = """\
@@ -19,7 +19,8 @@ alias = "small"
 
 
 def load_options(*sources):
-    return ServerOptions.load(*sources), ModelOptions.load(*sources)
+    settings = gather(*sources)
+    return ServerOptions.load(settings), ModelOptions.load(settings)
 
 
 @pytest.fixture
@@ -66,13 +67,13 @@ def test_a_mistake_is_named(config, text, cause):
 def test_an_empty_variable_is_unset_unless_it_is_the_key(monkeypatch):
     monkeypatch.setenv("SHOAL_CTX", "")
     monkeypatch.setenv("SHOAL_API_KEY", "")
-    assert ModelOptions.load("m", {}).ctx is None
+    assert ModelOptions.load(gather("m", {})).ctx is None
     with pytest.raises(ConfigError, match=r"^SHOAL_API_KEY: a key is"):
-        ServerOptions.load("m", {})
+        ServerOptions.load(gather("m", {}))
 
 
 def test_a_table_applies_however_its_path_is_spelled(config):
-    assert ModelOptions.load("./a.gguf", {}, config('[models."a.gguf"]\nctx = 7')).ctx == 7
+    assert ModelOptions.load(gather("./a.gguf", {}, config('[models."a.gguf"]\nctx = 7'))).ctx == 7
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "shoal.example"])
