@@ -11,11 +11,8 @@ from shoal.convert.architecture import Config
 from shoal.convert.checkpoint import read_json, read_text
 from shoal.convert.sentencepiece import Token, read_pieces
 from shoal_core.errors import ModelError
+from shoal_router.text.pretokenizers import LLAMA3, QWEN2
 
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|\p{{N}}"
@@ -25,9 +22,9 @@ _CASED_WORDS = (
 _PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
-    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ignore_merges"): "llama-bpe",
-    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "smaug-bpe",
-    (_WORDS.replace("DIGITS", r"\p{N}"),): "qwen2",
+    (LLAMA3, "ignore_merges"): "llama-bpe",
+    (LLAMA3,): "smaug-bpe",
+    (QWEN2,): "qwen2",
     (_CASED_WORDS, "ignore_merges"): "tekken",
 }
 _CONTROL_SPELLING = re.compile(r"<\|.+\|>")

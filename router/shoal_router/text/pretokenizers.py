@@ -11,12 +11,13 @@ class PreTokenizer:
 
 
 # `tokenizers` knows these by their exact spelling, and runs them without a regex engine.
+# The converter recognizes the last two by it as well.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = (
+LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_QWEN2 = _LLAMA3.replace("{1,3}", "")
+QWEN2 = LLAMA3.replace("{1,3}", "")
 
 # As in llama.cpp, only ASCII letters have a case. Taking spaces 64 at a time changes no match,
 # and keeps a long run of them from overflowing the regex engine's stack.
@@ -42,9 +43,9 @@ _FAMILIES = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}")),
     "gpt-2 phi-2 olmo": PreTokenizer((_GPT2,)),
     "smollm starcoder refact codeshell minerva-7b": PreTokenizer((r"\p{N}", _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
-    "smaug-bpe dbrx": PreTokenizer((_LLAMA3,)),
-    "qwen2 deepseek-r1-qwen megrez": PreTokenizer((_QWEN2,)),
+    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((LLAMA3,), whole_words=True, add_bos=True),
+    "smaug-bpe dbrx": PreTokenizer((LLAMA3,)),
+    "qwen2 deepseek-r1-qwen megrez": PreTokenizer((QWEN2,)),
     "tekken pixtral": PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
