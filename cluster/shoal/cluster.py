@@ -120,9 +120,8 @@ class _Head:
     def __init__(self) -> None:
         from shoal import head
 
-        home = Path(
-            tempfile.mkdtemp(prefix=head.HOME_PREFIX, dir="/tmp")
-        )  # short: sockets go in it
+        # Ray's sockets go in it, and their paths must be short.
+        home = Path(tempfile.mkdtemp(prefix=head.HOME_PREFIX, dir="/tmp"))
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(

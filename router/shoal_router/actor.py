@@ -18,6 +18,8 @@ _PROGRESS_SECONDS = 0.1
 
 
 class RouterActor:
+    _server: Server | None = None
+
     async def serve(
         self, deployment: Deployment, options: ServerOptions, worker_class: Any
     ) -> AsyncIterator[Loading | Listening | Refused]:
@@ -37,8 +39,8 @@ class RouterActor:
             yield Refused(str(error))
 
     async def stop(self) -> None:
-        if server := getattr(self, "_server", None):
-            await server.stop()
+        if self._server:
+            await self._server.stop()
 
 
 class _RayWorker:

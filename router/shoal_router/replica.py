@@ -75,14 +75,14 @@ class Replica:
         self.state: Literal["loading", "ready", "restarting"] = "loading"
         self.progress = 0.0
         self.worker: Ready | None = None
-        self.load = Load()
         self._deployment, self._spawn, self._metrics = deployment, spawn, metrics
         self._live: dict[int, _Live] = {}
         self._sent: set[int] = set()  # the sequences that the present worker has
         self._changed = asyncio.Event()
+        self._no_load = Load(occupancy=dict.fromkeys(deployment.cache_kinds, 0.0))
         metrics.running.set_function(lambda: self.running)
         metrics.waiting.set_function(lambda: self.waiting)
-        self._note(Load())
+        self._note(self._no_load)
 
     @property
     def running(self) -> int:
@@ -163,7 +163,7 @@ class Replica:
 
     def _blame(self, reason: Failure) -> None:
         lost, self._sent, self.worker = self._sent, set(), None
-        self._note(Load())
+        self._note(self._no_load)
         # First come, first served: the others were only waiting.
         for id in sorted(lost & self._live.keys())[: self._deployment.options.max_running]:
             self._live[id].losses += 1
@@ -215,6 +215,5 @@ class Replica:
 
     def _note(self, load: Load) -> None:
         self.load = load
-        for kind in self._deployment.cache_kinds:
-            gauge = self._metrics.occupancy.labels(self._deployment.name, self.id, kind)
-            gauge.set(load.occupancy.get(kind, 0.0))
+        for kind, share in load.occupancy.items():
+            self._metrics.occupancy.labels(self._deployment.name, self.id, kind).set(share)

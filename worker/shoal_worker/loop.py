@@ -79,6 +79,7 @@ class Loop:
     def _main(self, load: LoadEngine) -> None:
         try:
             engine = load(lambda done: setattr(self, "_progress", done))
+            self._load = engine.scheduler.load
             self._loaded.set_result(engine.program.name)
             while self._take_commands(engine):
                 began = time.monotonic()

@@ -69,5 +69,5 @@ def _worker(service: Service) -> dict[str, Any]:
         "threads": deployment.threads,
         "context": deployment.context,
         "cache_tokens": deployment.cache_tokens,
-        "cache_occupancy": dict.fromkeys(deployment.cache_kinds, 0.0) | {**replica.load.occupancy},
+        "cache_occupancy": replica.load.occupancy,
     }

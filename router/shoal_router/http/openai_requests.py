@@ -29,7 +29,8 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_LENGTH = 1024
 # Checked before anything looks at the items, which could take seconds.
-MAX_ITEMS = {"stop": 32, "logit_bias": 4096, "messages": 16384, "prompts": 4096}
+MAX_ITEMS = {"stop": 32, "logit_bias": 4096, "messages": 16384}
+MAX_PROMPTS = 4096
 
 # A field that is not understood is refused, since it might have changed the answer. These cannot:
 _HARMLESS = frozenset(
@@ -54,11 +55,9 @@ _OFF: dict[str, Sequence[Any]] = {
 }
 
 
-def _check_count(items: object, name: str, param: str) -> None:
-    if isinstance(items, list | dict) and len(items) > MAX_ITEMS[name]:
-        raise RequestError(
-            f"{param} has {len(items):,} items; the limit is {MAX_ITEMS[name]:,}", param
-        )
+def _check_count(items: object, limit: int, param: str) -> None:
+    if isinstance(items, list | dict) and len(items) > limit:
+        raise RequestError(f"{param} has {len(items):,} items; the limit is {limit:,}", param)
 
 
 def _bias(value: Any, as_number: ValidatorFunctionWrapHandler) -> Any:
@@ -111,8 +110,8 @@ class Request(_Fields):
             raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
         if not isinstance(fields, dict):
             raise RequestError("the body must be a JSON object")
-        for name in MAX_ITEMS:
-            _check_count(fields.get(name), name, name)
+        for name, limit in MAX_ITEMS.items():
+            _check_count(fields.get(name), limit, name)
         try:
             return cls.model_validate({k: v for k, v in fields.items() if v is not None})
         except ValidationError as error:
@@ -195,7 +194,7 @@ class CompletionRequest(Request):
 
         if is_one(prompt):
             return [prompt]
-        _check_count(prompt, "prompts", "prompt")
+        _check_count(prompt, MAX_PROMPTS, "prompt")
         if isinstance(prompt, list) and all(map(is_one, prompt)):
             return prompt
         raise ValueError("must be a string, a list of token ids, or a list of either")
