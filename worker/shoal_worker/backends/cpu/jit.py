@@ -10,7 +10,6 @@ import pickle
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -22,7 +21,7 @@ from numpy.typing import NDArray
 from shoal_core.paths import cache_dir
 from shoal_worker.backends.cpu.isa import Isa
 from shoal_worker.backends.cpu.vector import F32, I64, Array, DType, Emitter, Value
-from shoal_worker.cache.kinds import BLOCK_TOKENS
+from shoal_worker.backends.digest import source_digest
 
 Argument = NDArray[Any] | int | float
 Kernel = Callable[..., None]
@@ -43,17 +42,9 @@ class Piece:
         return self.e.range(self.item, self.item + self.items)
 
 
-@functools.cache
-def _source_digest() -> str:
-    """Numba notices no change in the code that generates a kernel, so its key includes ours."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    text = b"".join(path.read_bytes() for path in sources) + str(BLOCK_TOKENS).encode()
-    return hashlib.sha256(text).hexdigest()[:16]
-
-
 def cached(compiler: Callable[..., Any], function: Any, variant: str = "") -> Any:
     """Apply a Numba decorator, with a cache entry that this variant shares with no other."""
-    key = hashlib.sha256((_source_digest() + variant).encode()).hexdigest()[:24]
+    key = hashlib.sha256((source_digest("cpu") + variant).encode()).hexdigest()[:24]
     function.__qualname__ = f"{function.__name__}_{key}"
     folder = cache_dir() / "kernels"
     usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)

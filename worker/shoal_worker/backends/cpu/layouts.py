@@ -1,4 +1,4 @@
-"""How weights lie in memory, and how each GGUF type is read on the way there.
+"""How weights lie in memory.
 
 A matrix is cut into *strips* of rows. Within a strip the rows are interleaved, so that one vector
 load brings the same few inputs of many rows. A dot product then never sums across lanes, and each
@@ -11,7 +11,8 @@ from functools import reduce
 
 from gguf import GGMLQuantizationType as Type
 
-from shoal_worker.backends.cpu.vector import F32, I32, U8, U16, U32, Array, DType, Index, Value
+from shoal_worker.backends.cpu.vector import F32, I32, U16, U32, Array, DType, Index, Value
+from shoal_worker.backends.formats import FORMATS
 
 LoadWord = Callable[[int], Value]
 
@@ -66,18 +67,15 @@ class Planes:
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight = d * scale * (quant - offset) - dmin * minimum.
-
-    A *block* of inputs shares d and, if there is no offset, dmin: two F16 values. Where it has
-    several *groups*, each has a small integer scale and minimum; otherwise both are 1. For each
-    block, a strip holds all its rows' first word, their second and so on, and then d and dmin.
+    """The numbers of a `Format`. For each block, a strip holds all its rows' first word, their
+    second and so on, and then d and dmin.
     """
 
     bits: int
     offset: int
-    block: int = 32
-    group: int = 32
-    scale_bits: int = 0
+    block: int
+    group: int
+    scale_bits: int
 
     @property
     def groups(self) -> int:
@@ -129,93 +127,13 @@ class Floats:
 
 Layout = Quantized | Floats
 HALVES = Floats(U16)
-_ADDED_MINIMUM = [0, 0x8000]  # for the types that add their minimum: flips the sign of dmin
-
-
-@dataclass(frozen=True)
-class Block:
-    """One GGUF block taken apart: a byte for each quant and scale, and the F16 bits."""
-
-    quants: Value
-    halves: Value
-    scales: Value | None = None
-
-
-def _fields(raw: Array, size: int, bits: int, run: int) -> Value:
-    """GGUF's packing: `run` bytes hold `run` values in their lowest bits, then the next `run`."""
-    per_run = run * 8 // bits
-    values = range(size * 8 // bits)
-    spread = raw.load(0, size).take(i // per_run * run + i % run for i in values)
-    return (spread >> [i % per_run // run * bits for i in values]) & ((1 << bits) - 1)
-
-
-def _halves(raw: Array, count: int) -> Value:
-    return raw.view(U16).load(0, count)
-
-
-def _scales_and_minimums(raw: Array) -> Value:
-    scales, minimums, shared = (raw.load(start, 4) for start in (0, 4, 8))
-    late_scales = (shared & 15) | ((scales >> 6) << 4)
-    late_minimums = (shared >> 4) | ((minimums >> 6) << 4)
-    return (scales & 63).join(late_scales).join((minimums & 63).join(late_minimums))
-
-
-def _q4_0(raw: Array) -> Block:
-    return Block(_fields(raw[2], 16, 4, run=16), _halves(raw, 1))
-
-
-def _q5_0(raw: Array) -> Block:
-    quants = _fields(raw[6], 16, 4, run=16) | (_fields(raw[2], 4, 1, run=1) << 4)
-    return Block(quants, _halves(raw, 1))
-
-
-def _q4_1(raw: Array) -> Block:
-    return Block(_fields(raw[4], 16, 4, run=16), _halves(raw, 2) ^ _ADDED_MINIMUM)
-
-
-def _q5_1(raw: Array) -> Block:
-    quants = _fields(raw[8], 16, 4, run=16) | (_fields(raw[4], 4, 1, run=1) << 4)
-    return Block(quants, _halves(raw, 2) ^ _ADDED_MINIMUM)
-
-
-def _q8_0(raw: Array) -> Block:
-    return Block(raw.view(U8).load(2, 32) ^ 128, _halves(raw, 1))
-
-
-def _q4_k(raw: Array) -> Block:
-    return Block(_fields(raw[16], 128, 4, run=32), _halves(raw, 2), _scales_and_minimums(raw[4]))
-
-
-def _q5_k(raw: Array) -> Block:
-    quants = _fields(raw[48], 128, 4, run=32) | (_fields(raw[16], 32, 1, run=32) << 4)
-    return Block(quants, _halves(raw, 2), _scales_and_minimums(raw[4]))
-
-
-def _q6_k(raw: Array) -> Block:
-    quants = _fields(raw, 128, 4, run=64) | (_fields(raw[128], 64, 2, run=32) << 4)
-    return Block(quants, _halves(raw[208], 1), raw.load(192, 16))
-
 
 LAYOUTS: dict[Type, Layout] = {
     Type.F32: Floats(F32),
     Type.F16: HALVES,
     Type.BF16: Floats(U16, brain=True),
-    Type.Q4_0: Quantized(bits=4, offset=8),
-    Type.Q5_0: Quantized(bits=5, offset=16),
-    Type.Q4_1: Quantized(bits=4, offset=0),
-    Type.Q5_1: Quantized(bits=5, offset=0),
-    Type.Q8_0: Quantized(bits=8, offset=128),
-    Type.Q4_K: Quantized(bits=4, offset=0, block=256, scale_bits=6),
-    Type.Q5_K: Quantized(bits=5, offset=0, block=256, scale_bits=6),
-    Type.Q6_K: Quantized(bits=6, offset=32, block=256, group=16, scale_bits=8),
-}
-READERS: dict[Type, Callable[[Array], Block]] = {
-    Type.Q4_0: _q4_0,
-    Type.Q5_0: _q5_0,
-    Type.Q4_1: _q4_1,
-    Type.Q5_1: _q5_1,
-    Type.Q8_0: _q8_0,
-    Type.Q4_K: _q4_k,
-    Type.Q5_K: _q5_k,
-    Type.Q6_K: _q6_k,
+    **{
+        kind: Quantized(form.bits, form.offset, form.block, form.group, form.scale_bits)
+        for kind, form in FORMATS.items()
+    },
 }

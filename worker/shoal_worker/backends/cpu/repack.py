@@ -3,9 +3,10 @@
 from gguf import GGMLQuantizationType as Type
 
 from shoal_worker.backends.cpu.jit import Piece
-from shoal_worker.backends.cpu.layouts import LAYOUTS, READERS, Floats, Layout, Quantized
+from shoal_worker.backends.cpu.layouts import LAYOUTS, Floats, Layout, Quantized
 from shoal_worker.backends.cpu.matmul import load_floats
-from shoal_worker.backends.cpu.vector import F32, I32, U8, Array, Value
+from shoal_worker.backends.cpu.vector import F32, I32, U8, U16, Array, Value
+from shoal_worker.backends.formats import FORMATS, Field
 
 
 def repack(p: Piece, raw: Array, strips: Array, first: Value, blocks: Value, *, kind: Type) -> None:
@@ -18,14 +19,26 @@ def repack(p: Piece, raw: Array, strips: Array, first: Value, blocks: Value, *, 
             if isinstance(layout, Floats):
                 block.view(layout.dtype).store(row, source.view(layout.dtype).load())
                 continue
-            parts = READERS[kind](source)
-            words = list(layout.quants.pack(parts.quants))
-            if parts.scales is not None:
-                words += layout.scales.pack(parts.scales)
+            form = FORMATS[kind]
+            quants = _gather(source, form.quants)
+            words = list(layout.quants.pack(quants ^ form.offset if form.signed else quants))
+            if form.scales:
+                words += layout.scales.pack(_gather(source, form.scales))
             for position, word in enumerate(words):
                 block.view(word.dtype).store(row + position * strip, word)
-            for which in range(parts.halves.lanes):
-                layout.halves(block, strip, which).store(row, parts.halves.lane(which))
+            for which in range(1 + form.has_minimum):
+                half = source[form.factors].view(U16).load(which)
+                flipped = which and form.adds_minimum
+                layout.halves(block, strip, which).store(row, half ^ 0x8000 if flipped else half)
+
+
+def _gather(block: Array, fields: tuple[Field, ...]) -> Value:
+    """A byte for each value."""
+    *lower, (bits, positions) = fields
+    first, last = min(positions) // 8, max(positions) // 8
+    spread = block.load(first, last + 1 - first).take(at // 8 - first for at in positions)
+    top = (spread >> [at % 8 for at in positions]) & ((1 << bits) - 1)
+    return top << sum(field.bits for field in lower) | _gather(block, (*lower,)) if lower else top
 
 
 def embed(
