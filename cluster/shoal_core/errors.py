@@ -13,6 +13,10 @@ class ModelError(ShoalError):
     """A model cannot be found, read, converted or run."""
 
 
+class DeviceError(ShoalError):
+    """A GPU is missing, or has failed. Only a new process can use it again."""
+
+
 class RequestError(ShoalError):
     """A request is at fault. `param` names the field, where there is one."""
 

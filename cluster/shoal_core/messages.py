@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 from shoal_core.config import ModelOptions
 from shoal_core.modelfile import ModelFile
 
+MAX_TOP_LOGPROBS = 20
+
 
 @dataclass(frozen=True)
 class Deployment:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from shoal_core.messages import Sampling
+from shoal_worker.backends.interface import Draw
 from shoal_worker.sampling import sample
 
 # Far apart, so that the draw crosses its buckets.
@@ -14,7 +15,7 @@ LOGITS[list(CHANCES)] = np.log(list(CHANCES.values()))
 
 
 def pick(logits=LOGITS, tokens=(0,), emitted=0, **settings):
-    return sample(np.asarray(logits, np.float32), Sampling(**settings), np.array(tokens), emitted)
+    return sample(np.array([logits], np.float32), Draw(0, Sampling(**settings), tokens, emitted))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from shoal_core.config import ModelOptions
+from shoal_core.errors import DeviceError
 from shoal_core.messages import (
     Cancel,
     Emitted,
@@ -25,6 +26,7 @@ from shoal_core.messages import (
 from shoal_worker.cache.kinds import BLOCK_TOKENS, FullAttention, Recurrent, SlidingWindow
 from shoal_worker.cache.paged import PagedCache
 from shoal_worker.engine import Engine
+from shoal_worker.sampling import sample
 from shoal_worker.scheduler import Scheduler
 from tests.support.engines import only, run, tokens_by_id
 
@@ -51,10 +53,14 @@ class CheckingProgram:
 
     name = "checking"
 
-    def __init__(self, flaky=lambda: False):
-        self.slots, self.steps, self.flaky = {}, [], flaky
+    def __init__(self, flaky=lambda: False, runs_ahead=False):
+        self.slots, self.steps, self.flaky, self.runs_ahead = {}, [], flaky, runs_ahead
+        self.chosen, self.early_steps = {}, 0
 
     def run(self, spans):
+        if spans[0].tokens[0] < 0:
+            spans = [replace(span, tokens=[self.chosen[~span.tokens[0]]]) for span in spans]
+            self.early_steps += 1
         self.steps.append([len(span.tokens) for span in spans])
         histories = [self._advance(span) for span in spans]
         if any(FAILS in span.tokens for span in spans) or (len(spans) > 1 and self.flaky()):
@@ -63,7 +69,18 @@ class CheckingProgram:
             raise MemoryError
         logits = np.eye(VOCABULARY, dtype=np.float32)[[h % VOCABULARY for h in histories]]
         logits[[OVERFLOWS in span.tokens for span in spans], 0] = np.inf
-        return logits[[span.wants_logits for span in spans]]
+        self.logits = logits[[span.wants_logits for span in spans]]
+
+    def sample(self, draws):
+        tokens = [sample(self.logits, draw) for draw in draws]
+        self.chosen = {d.row: t.id if t else 0 for d, t in zip(draws, tokens, strict=True)}
+
+        def wait():
+            if len(draws) > 1 and self.flaky():
+                raise RuntimeError("a copy failed")
+            return tokens
+
+        return wait
 
     def _advance(self, span):
         found = {self._read(kind, table, span.start) for kind, table in span.tables.items()}
@@ -113,16 +130,17 @@ def assert_nothing_pinned(engine):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("runs_ahead", [False, True], ids=["in step", "ahead"])
 @pytest.mark.parametrize(
     "kinds",
     [[FULL], [WINDOW], [RECURRENT], [FULL, WINDOW, RECURRENT]],
     ids=lambda kinds: "+".join(kind.name for kind in kinds),
 )
-def test_any_mix_of_events_gives_the_undisturbed_tokens(kinds, seed):
+def test_any_mix_of_events_gives_the_undisturbed_tokens(kinds, runs_ahead, seed):
     rng = random.Random(seed)
     engine = engine_with(
         {kind: rng.choice([8, 9, 24]) for kind in kinds},
-        CheckingProgram(flaky=lambda: rng.random() < 0.05),
+        CheckingProgram(lambda: rng.random() < 0.05, runs_ahead),
         chunk_tokens=rng.choice([7, 32, 64, 256]),
         busy_chunk_tokens=rng.choice([5, 32]),
         max_running=rng.choice([2, 64]),
@@ -131,7 +149,10 @@ def test_any_mix_of_events_gives_the_undisturbed_tokens(kinds, seed):
     prompts = [
         rng.choice(stems)[: rng.randint(1, 160)] + prompt(rng.randrange(30), id) for id in range(16)
     ]
-    requests = [Submit(id, tokens, rng.randint(1, 66), GREEDY) for id, tokens in enumerate(prompts)]
+    ends = frozenset(rng.sample(range(VOCABULARY), rng.randrange(3)))
+    requests = [
+        Submit(id, each, rng.randint(1, 66), GREEDY, ends) for id, each in enumerate(prompts)
+    ]
     arriving, cancelled, events = requests.copy(), set(), []
     while arriving or not engine.scheduler.idle:
         if arriving and (engine.scheduler.idle or rng.random() < 0.3):
@@ -144,8 +165,41 @@ def test_any_mix_of_events_gives_the_undisturbed_tokens(kinds, seed):
     got = ids(events)
     for request in requests:
         want, tokens = expected(request.prompt, request.max_tokens), got.get(request.id, [])
+        want = want[: next((i + 1 for i, id in enumerate(want) if id in ends), None)]
         assert tokens == (want[: len(tokens)] if request.id in cancelled else want)
     assert_nothing_pinned(engine)
+
+
+def test_decoding_runs_a_step_ahead_and_never_past_the_budget():
+    engine = engine_with({FULL: 16}, CheckingProgram(runs_ahead=True))
+    events = run(engine, [Submit(0, prompt(9), 40, GREEDY), Submit(1, prompt(30, 1), 10, GREEDY)])
+    assert ids(events) == {0: expected(prompt(9), 40), 1: expected(prompt(30, 1), 10)}
+    assert engine.program.steps == [[9, 30]] + [[1, 1]] * 9 + [[1]] * 30
+    assert engine.program.early_steps == 39
+
+
+@pytest.mark.parametrize(("blocks", "seats"), [(16, 1), (2, 2)], ids=["no seat", "no room"])
+def test_a_queue_that_cannot_move_does_not_stop_running_ahead(blocks, seats):
+    engine = engine_with({FULL: blocks}, CheckingProgram(runs_ahead=True), max_running=seats)
+    run(engine, [Submit(id, prompt(40, id), 20, GREEDY) for id in range(2)])
+    assert engine.program.early_steps == 2 * 19
+
+
+def test_a_newcomer_waits_for_one_step_that_ran_ahead_and_no_more():
+    engine = engine_with({FULL: 16}, CheckingProgram(runs_ahead=True))
+    engine.obey(Submit(0, prompt(9), 50, GREEDY))
+    engine.step()
+    engine.obey(Submit(1, prompt(5, 1), 50, GREEDY))
+    assert [[event.id for event in only(Emitted, engine.step())] for _ in "12"] == [[0], [0, 1]]
+
+
+def test_a_failed_device_ends_the_engine_and_not_its_requests():
+    def lost():
+        raise DeviceError("an illegal memory access")
+
+    engine = engine_with({FULL: 16}, CheckingProgram(lost))
+    with pytest.raises(DeviceError):
+        run(engine, [Submit(id, prompt(9, id), 5, GREEDY) for id in range(2)])
 
 
 def test_a_model_without_state_needs_no_pool():
@@ -231,8 +285,10 @@ def test_an_end_token_stops_a_sequence():
         (OVERFLOWS, Failure.NON_FINITE),
     ],
 )
-def test_a_failed_step_fails_only_its_cause_and_publishes_nothing(poison, reason):
-    engine, bad = engine_with({FULL: 16}), Submit(1, [*prompt(70, 1), poison], 5, GREEDY)
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_failed_step_fails_only_its_cause_and_publishes_nothing(poison, reason, runs_ahead):
+    engine = engine_with({FULL: 16}, CheckingProgram(runs_ahead=runs_ahead))
+    bad = Submit(1, [*prompt(70, 1), poison], 5, GREEDY)
     events = run(engine, [Submit(0, prompt(40), 5, GREEDY), bad, Submit(2, prompt(9), 5, GREEDY)])
     assert only(Failed, events) == [Failed(1, reason)]
     assert set(only(Faulted, events)) == {Faulted(reason)}

@@ -1,14 +1,26 @@
-"""Plan, run, record: one step of a replica. No Ray, no thread and no clock."""
+"""Plan, run, record: one step of a replica. No Ray, no thread and no clock.
+
+A device that works on its own is kept one step ahead: while sequences only decode, the next step
+is started before this one's tokens are known, and takes them from the device.
+"""
 
 import logging
-import math
+from dataclasses import replace
 
-import numpy as np
-
-from shoal_core.messages import Cancel, Command, Emitted, Event, Failed, Failure, Faulted, Finish
-from shoal_worker.backends.interface import Floats, Program, Span
-from shoal_worker.sampling import sample
-from shoal_worker.scheduler import Scheduler, Sequence
+from shoal_core.errors import DeviceError
+from shoal_core.messages import (
+    Cancel,
+    Command,
+    Emitted,
+    Event,
+    Failed,
+    Failure,
+    Faulted,
+    Finish,
+    Token,
+)
+from shoal_worker.backends.interface import Draw, Program
+from shoal_worker.scheduler import Scheduler, Sequence, Spans
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +28,7 @@ log = logging.getLogger(__name__)
 class Engine:
     def __init__(self, program: Program, scheduler: Scheduler) -> None:
         self.program, self.scheduler = program, scheduler
+        self._ahead: Spans = {}  # reserved and started; some of its sequences may have ended since
 
     def obey(self, command: Command) -> None:
         if isinstance(command, Cancel):
@@ -25,42 +38,61 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Advance or end at least one sequence. The scheduler must not be idle."""
+        ahead, self._ahead = self._ahead, {}
+        if any(map(self.scheduler.runs, ahead)):
+            return self._run(ahead, started=True, look_ahead=True)
         plan = self.scheduler.plan()
         assert plan.spans, "a pool is too small for one whole sequence"
-        return plan.events + self._run(plan.spans)
+        return plan.events + self._run(plan.spans, look_ahead=self.program.runs_ahead)
 
-    def _run(self, spans: dict[Sequence, Span]) -> list[Event]:
+    def _run(self, spans: Spans, started: bool = False, look_ahead: bool = False) -> list[Event]:
+        live = {sequence: span for sequence, span in spans.items() if self.scheduler.runs(sequence)}
+        sampled = (sequence for sequence, span in spans.items() if span.wants_logits)
+        rows = {sequence: row for row, sequence in enumerate(sampled) if sequence in live}
         try:
-            rows = iter(self.program.run(list(spans.values())))
+            if not started:
+                self.program.run(list(spans.values()))
+            wait = self.program.sample([_draw(*item) for item in rows.items()])
+            if look_ahead and (ahead := self.scheduler.plan_ahead(rows)):
+                self._ahead = ahead
+                self.program.run(list(ahead.values()))
+            tokens = dict(zip(rows, wait(), strict=True))
+        except DeviceError:
+            raise
         except Exception as error:
-            log.exception("a step of %d sequences failed", len(spans))
+            log.exception("a step of %d sequences failed", len(live))
+            self.scheduler.withdraw(self._ahead)
+            self._ahead = {}
             memory = isinstance(error, MemoryError)
-            return self._isolate(spans, Failure.OUT_OF_MEMORY if memory else Failure.BACKEND_ERROR)
+            reason = Failure.OUT_OF_MEMORY if memory else Failure.BACKEND_ERROR
+            if len(spans) == 1 and not look_ahead:
+                return self._fail(next(iter(spans)), reason)
+            return [Faulted(reason), *self._run_singly(live)]
         events: list[Event] = []
-        for sequence, span in spans.items():
-            logits = next(rows) if span.wants_logits else None
-            if logits is not None and not math.isfinite(float(logits.max()) + float(logits.min())):
-                events += self._isolate({sequence: span}, Failure.NON_FINITE)
+        for sequence, span in live.items():
+            token = tokens.get(sequence)
+            if span.wants_logits and token is None:
+                events += self._fail(sequence, Failure.NON_FINITE)
                 continue
             self.scheduler.commit(sequence, span)
-            if logits is not None:
-                events.append(self._emit(sequence, logits))
+            if token is not None:
+                events.append(self._emit(sequence, token))
         return events
 
-    def _isolate(self, spans: dict[Sequence, Span], reason: Failure) -> list[Event]:
-        """Run each part of a failed step alone, so that only what fails by itself is lost."""
-        events: list[Event] = [Faulted(reason)]
+    def _run_singly(self, spans: Spans) -> list[Event]:
+        """The parts of a failed step, so that only what fails by itself is lost."""
+        events = []
         for sequence, span in spans.items():
-            if len(spans) > 1:
-                events += self._run({sequence: span})
-            else:
-                self.scheduler.remove(sequence.request.id)
-                events.append(Failed(sequence.request.id, reason))
+            known = sequence.tokens[span.start : span.start + len(span.tokens)]
+            events += self._run({sequence: replace(span, tokens=known)})
         return events
 
-    def _emit(self, sequence: Sequence, logits: Floats) -> Emitted:
+    def _fail(self, sequence: Sequence, reason: Failure) -> list[Event]:
+        self.scheduler.remove(sequence.request.id)
+        return [Faulted(reason), Failed(sequence.request.id, reason)]
+
+    def _emit(self, sequence: Sequence, token: Token) -> Emitted:
         request = sequence.request
-        token = sample(logits, request.sampling, np.asarray(sequence.tokens), sequence.emitted)
         sequence.tokens.append(token.id)
         finish: Finish | None = None
         if token.id in request.end_tokens:
@@ -70,3 +102,7 @@ class Engine:
         if finish:
             self.scheduler.remove(request.id)
         return Emitted(request.id, sequence.emitted - 1, token, finish)
+
+
+def _draw(sequence: Sequence, row: int) -> Draw:
+    return Draw(row, sequence.request.sampling, sequence.tokens, sequence.emitted)

@@ -1,53 +1,82 @@
 """From logits to a token. A pure function of the logits, the settings and the tokens so far."""
 
 import hashlib
+import math
 import struct
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal_core.messages import Sampling, Token
-from shoal_worker.backends.interface import Floats
+from shoal_worker.backends.interface import Draw, Floats
 
 Ids = NDArray[np.integer]
 
-_COLDEST = 1e-5  # below this temperature, greedy
-_BUCKET = 512  # a draw picks a bucket and then a token, which spares a long running sum
+COLDEST = 1e-5  # below this temperature, greedy
+BUCKET = 512  # a draw picks a bucket and then a token, which spares a long running sum
 
 
-def sample(logits: Floats, settings: Sampling, tokens: Ids, emitted: int) -> Token:
-    """The token after `tokens`, of which the last `emitted` are the model's own."""
-    scores = _adjusted(logits, settings, tokens, emitted)
-    if settings.temperature < _COLDEST:
+class Edits(NamedTuple):
+    """What bias and penalties do to some logits, in this order."""
+
+    ids: Ids  # each once
+    bias: Floats  # is added
+    penalty: Floats  # divides a positive logit, and multiplies a negative one
+    cost: NDArray[np.float64]  # is subtracted
+
+
+def sample(rows: Floats, draw: Draw) -> Token | None:
+    """The token that follows, or None if the draw's row of logits is not finite."""
+    logits, settings = rows[draw.row], draw.settings
+    peak = logits.max()
+    if not math.isfinite(float(peak) + float(logits.min())):
+        return None
+    scores = _edited(logits, edits) if (edits := edits_for(draw)) else logits
+    if settings.temperature < COLDEST:
         chosen = int(scores.argmax())
     else:
         weights = np.exp((scores - scores.max()) * np.float32(1 / settings.temperature))
-        draws = _uniforms(settings, emitted)
+        draws = uniforms_for(draw)
         kept = _candidates(weights, settings)
         chosen = _draw(weights, draws) if kept is None else int(kept[_draw(weights[kept], draws)])
     if settings.top_logprobs is None:
         return Token(chosen)
-    peak = logits.max()
     normalizer = float(peak) + float(np.log(np.exp(logits - peak).sum()))
     top = sorted(_best(logits, settings.top_logprobs).tolist(), key=lambda id: -logits[id])
     ranked = [(id, float(logits[id]) - normalizer) for id in top]
     return Token(chosen, float(logits[chosen]) - normalizer, ranked)
 
 
-def _adjusted(logits: Floats, settings: Sampling, tokens: Ids, emitted: int) -> Floats:
+def edits_for(draw: Draw) -> Edits | None:
+    settings, tokens = draw.settings, draw.tokens
     repeats = settings.repeat_penalty != 1 and settings.repeat_last_n != 0
     counts = settings.presence_penalty or settings.frequency_penalty
     if not (settings.logit_bias or repeats or counts):
-        return logits
-    scores = logits.copy()
-    scores[list(settings.logit_bias)] += np.array(list(settings.logit_bias.values()), np.float32)
-    if repeats:
-        seen = tokens if settings.repeat_last_n < 0 else tokens[-settings.repeat_last_n :]
-        penalty = np.float32(settings.repeat_penalty)
-        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-    if counts:
-        ids, times = np.unique(tokens[len(tokens) - emitted :], return_counts=True)
-        scores[ids] -= settings.presence_penalty + settings.frequency_penalty * times
+        return None
+    window = len(tokens) if settings.repeat_last_n < 0 else settings.repeat_last_n
+    biased = np.array(list(settings.logit_bias), np.int32)
+    seen = np.array(tokens[-window:] if repeats else (), np.int32)
+    own = np.array(tokens[len(tokens) - draw.emitted :] if counts else (), np.int32)
+    ids = np.unique(np.concatenate([biased, seen, own]))
+    bias, penalty = np.zeros(len(ids), np.float32), np.ones(len(ids), np.float32)
+    bias[ids.searchsorted(biased)] = list(settings.logit_bias.values())
+    penalty[ids.searchsorted(seen)] = settings.repeat_penalty
+    times = np.bincount(ids.searchsorted(own), minlength=len(ids))
+    cost = settings.presence_penalty * (times > 0) + settings.frequency_penalty * times
+    return Edits(ids, bias, penalty, cost.astype(np.float64))
+
+
+def uniforms_for(draw: Draw) -> tuple[float, float]:
+    """Keyed, not drawn from a stream: there is no generator state to lose or to share."""
+    key = f"{draw.settings.seed} {draw.settings.choice} {draw.emitted}".encode()
+    first, second = struct.unpack("<QQ", hashlib.blake2b(key, digest_size=16).digest())
+    return (first >> 16) / 2**48, (second >> 16) / 2**48
+
+
+def _edited(logits: Floats, edits: Edits) -> Floats:
+    scores, some = logits.copy(), logits[edits.ids] + edits.bias
+    scores[edits.ids] = np.where(some > 0, some / edits.penalty, some * edits.penalty) - edits.cost
     return scores
 
 
@@ -79,18 +108,11 @@ def _best(values: Floats, count: int) -> Ids:
     return np.delete(indices, ties[len(ties) - (len(indices) - count) :])
 
 
-def _uniforms(settings: Sampling, emitted: int) -> tuple[float, float]:
-    """Keyed, not drawn from a stream: there is no generator state to lose or to share."""
-    key = f"{settings.seed} {settings.choice} {emitted}".encode()
-    first, second = struct.unpack("<QQ", hashlib.blake2b(key, digest_size=16).digest())
-    return (first >> 16) / 2**48, (second >> 16) / 2**48
-
-
 def _draw(weights: Floats, uniforms: tuple[float, float]) -> int:
     def pick(among: Floats, uniform: float) -> int:
         running = among.cumsum(dtype=np.float64)
         return int(running.searchsorted(uniform * running[-1], side="right"))
 
-    buckets = np.add.reduceat(weights, np.arange(0, len(weights), _BUCKET))
-    start = pick(buckets, uniforms[0]) * _BUCKET
-    return start + pick(weights[start : start + _BUCKET], uniforms[1])
+    buckets = np.add.reduceat(weights, np.arange(0, len(weights), BUCKET))
+    start = pick(buckets, uniforms[0]) * BUCKET
+    return start + pick(weights[start : start + BUCKET], uniforms[1])

@@ -6,6 +6,7 @@ a whole context, so every step advances it, and every sequence ends.
 
 from array import array
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from shoal_core.config import ModelOptions
@@ -34,10 +35,13 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
 
+Spans = dict[Sequence, Span]
+
+
 @dataclass
 class Plan:
     budget: int  # prompt tokens that it can still take
-    spans: dict[Sequence, Span] = field(default_factory=dict)
+    spans: Spans = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
 
 
@@ -55,6 +59,9 @@ class Scheduler:
     @property
     def load(self) -> Load:
         return Load(len(self._running), len(self._waiting), self._cache.occupancy())
+
+    def runs(self, sequence: Sequence) -> bool:
+        return sequence in self._running
 
     def add(self, request: Submit) -> None:
         self._by_id[request.id] = Sequence(request)
@@ -89,6 +96,30 @@ class Scheduler:
             plan.budget += held
             self._advance(long, plan)
         return plan
+
+    def plan_ahead(self, rows: Mapping[Sequence, int]) -> Spans:
+        """Reserve the step after one that has yet to sample these sequences from these rows.
+
+        It is empty unless all there will be to do is to decode them, and there is room for that.
+        """
+        going_on = [each for each in rows if each.emitted + 1 < each.request.max_tokens]
+        runs = [(len(each.tokens), len(each.tokens) + 1) for each in going_on]
+        if len(rows) < len(self._running) or not self._cache.has_room(*runs):
+            return {}
+        if self._waiting and len(going_on) < self._options.max_running:
+            first = self._waiting[0]
+            if self._cache.has_room((self._cache.reusable(first.claim), len(first.tokens))):
+                return {}
+        spans = {}
+        for sequence, (start, stop) in zip(going_on, runs, strict=True):
+            tables = self._cache.reserve(sequence.claim, start, stop)
+            assert tables is not None
+            spans[sequence] = Span([~rows[sequence]], start, tables, True)
+        return spans
+
+    def withdraw(self, ahead: Spans) -> None:
+        for sequence, span in ahead.items():
+            self._cache.withdraw(sequence.claim, span.start, span.start + len(span.tokens))
 
     def commit(self, sequence: Sequence, span: Span) -> None:
         sequence.computed += len(span.tokens)

@@ -22,11 +22,10 @@ from pydantic import (
 from pydantic_core import from_json
 
 from shoal_core.errors import RequestError
-from shoal_core.messages import Sampling
+from shoal_core.messages import MAX_TOP_LOGPROBS, Sampling
 from shoal_router.service import Chat, Job, Prompt
 
 MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
 MAX_STOP_LENGTH = 1024
 # Checked before anything looks at the items, which could take seconds.
 MAX_ITEMS = {"stop": 32, "logit_bias": 4096, "messages": 16384}

@@ -70,7 +70,7 @@ def compute(forward, isa, count, steps=None, threads=2):
     tables = {FullAttention(): np.random.default_rng(1).permutation(32).tolist()}
     edges = itertools.pairwise(itertools.accumulate(steps or [count], initial=0))
     spans = (Span(range(start, stop), start, tables, False) for start, stop in edges)
-    return np.concatenate([program.run([span]).copy() for span in spans])
+    return np.concatenate([program.run([span]) or program.logits() for span in spans])
 
 
 def assert_defined(forward, isa, count, tolerance=1e-5):

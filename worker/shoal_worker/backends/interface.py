@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from shoal_core.messages import Sampling, Token
 from shoal_core.modelfile import Tensor
+from shoal_worker.backends.formats import FORMATS
 from shoal_worker.cache.kinds import BLOCK_TOKENS, FullAttention, Kind, LayerState
 
 Floats = NDArray[np.float32]
 Rows = TypeVar("Rows")  # a back end's activations: one row of floats for each token of a step
 
-TENSOR_TYPES = frozenset(
-    {Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1}
-    | {Type.Q4_K, Type.Q5_K, Type.Q6_K}
-)
+TENSOR_TYPES = frozenset({Type.F32, Type.F16, Type.BF16, *FORMATS})
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,22 +117,38 @@ class Capacity:
 class Span:
     """One sequence's part in a step."""
 
-    tokens: Sequence[int]
+    tokens: Sequence[int]  # ~row stands for the one that was last sampled from that row
     start: int  # the position of the first
     tables: Mapping[Kind, Sequence[int]]  # the blocks that it holds, then those reserved for it
     wants_logits: bool  # after the last token
+
+
+class Draw(NamedTuple):
+    """A token to sample from a row of logits."""
+
+    row: int
+    settings: Sampling
+    tokens: Sequence[int]  # all that came before
+    emitted: int  # how many of those, at the end, are the model's own
+
+
+Sampled = Callable[[], list[Token | None]]  # waits for tokens; None where logits are not finite
 
 
 class Program(Protocol):
     """A model, loaded on a device with its cache."""
 
     name: str  # of the device and instruction set, within which results are invariant
+    runs_ahead: bool  # it works while its caller goes on, and takes spans whose token is a ~row
 
-    def run(self, spans: Sequence[Span]) -> Floats:
-        """Compute one step. The rows of logits, one per span that wants one, last till the next.
+    def run(self, spans: Sequence[Span]) -> None:
+        """Start a step, which makes a row of logits for each span that wants one.
 
         It writes only the spans' own positions, so a step that fails can be run again.
         """
+
+    def sample(self, draws: Sequence[Draw]) -> Sampled:
+        """Start drawing from the last step's logits. The next `run` need not wait for that."""
 
 
 OnLoad = Callable[[int], None]  # told of each further count of the file's bytes that is loaded

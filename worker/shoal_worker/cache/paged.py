@@ -1,7 +1,8 @@
 """The cache of a replica: a pool for each kind of state, and each sequence's claim on them.
 
 A step goes `reserve`, run, `commit`. Nothing that another sequence can see changes before the
-commit, and after a failure `release` is all there is to do.
+commit, and after a failure `release` is all there is to do. The next step may be reserved before
+this one is committed.
 """
 
 import hashlib
@@ -79,19 +80,28 @@ class PagedCache:
         if not self.has_room((start, stop)):
             return None
         for kind, pool in self.pools.items():
-            claim.reserved[kind] = [pool.take() for _ in kind.written(start, stop)]
+            claim.reserved.setdefault(kind, []).extend(
+                pool.take() for _ in kind.written(start, stop)
+            )
         return {kind: claim.tables[kind] + claim.reserved[kind] for kind in self.pools}
+
+    def withdraw(self, claim: Claim, start: int, stop: int) -> None:
+        """Undo the last `reserve`."""
+        for kind, pool in self.pools.items():
+            for _ in kind.written(start, stop):
+                pool.release(claim.reserved[kind].pop())
 
     def commit(self, claim: Claim, start: int, stop: int) -> None:
         """Publish the blocks that a step finished, and let go of those that it left behind."""
         for kind, pool in self.pools.items():
             table, written = claim.tables[kind], kind.written(start, stop)
-            kept = kind.needed(start)
+            kept, reserved = kind.needed(start), claim.reserved[kind]
             if not kind.appends:
                 self._drop(pool, table, kept)
-            table[written.start :] = [HOLE] * (written.start - len(table)) + claim.reserved.pop(
-                kind
-            )
+            table[written.start :] = [HOLE] * (written.start - len(table)) + reserved[
+                : len(written)
+            ]
+            del reserved[: len(written)]
             for index in range(start // BLOCK_TOKENS, stop // BLOCK_TOKENS):
                 if table[index] != HOLE:
                     pool.publish(table[index], claim.key(index))

@@ -11,6 +11,7 @@ strips of a head's dimensions, so both products are the float tile of `matmul`.
 import math
 from dataclasses import dataclass
 
+from shoal_worker.backends.batch import SEGMENT
 from shoal_worker.backends.cpu.jit import Piece
 from shoal_worker.backends.cpu.layouts import HALVES
 from shoal_worker.backends.cpu.matmul import Stream, add_float_products, zero_sums
@@ -18,7 +19,6 @@ from shoal_worker.backends.cpu.rowwise import exp, inverse_rms
 from shoal_worker.backends.cpu.vector import F32, I32, Array, Value, Variable
 from shoal_worker.cache.kinds import BLOCK_TOKENS
 
-SEGMENT = 256
 _SEGMENT_BLOCKS = SEGMENT // BLOCK_TOKENS
 _KEYS, _VALUES = range(2)
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shoal_core.modelfile import Tensor
+from shoal_worker.backends.batch import Batch, Extent, segments_for
 from shoal_worker.backends.cpu import attention, matmul, repack, rowwise
-from shoal_worker.backends.cpu.batch import Batch, Extent
 from shoal_worker.backends.cpu.isa import Isa, supported
 from shoal_worker.backends.cpu.layouts import LAYOUTS, Quantized
 from shoal_worker.backends.cpu.memory import Arena
@@ -21,15 +21,18 @@ from shoal_worker.backends.cpu.team import Grid, Script, Team
 from shoal_worker.backends.interface import (
     Attention,
     Capacity,
+    Draw,
     Floats,
     Linear,
     Model,
     Norm,
     OnLoad,
     Rotation,
+    Sampled,
     Span,
 )
 from shoal_worker.cache.kinds import BLOCK_TOKENS
+from shoal_worker.sampling import sample
 
 _READ_BYTES = 4 << 20  # of a tensor at a time, so that loading needs little beside the result
 _ACTIVATION_BYTES = 384 << 10  # stay in a core's own cache while the weights stream past
@@ -37,6 +40,8 @@ _ROW_GRAIN = 4
 
 
 class CpuProgram:
+    runs_ahead = False
+
     def __init__(
         self,
         model: Model,
@@ -47,17 +52,23 @@ class CpuProgram:
     ) -> None:
         isa = isa or supported()[0]
         self.name = f"cpu/{isa.name}"
-        self._team, self._batch = Team(threads), Batch(capacity)
+        self._team, self._batch = Team(threads), Batch(capacity, 2 * segments_for(capacity.context))
         weakref.finalize(self, self._team.close)
         recorder = Recorder(isa, self._team, self._batch, capacity, on_load)
         logits = model.forward(recorder)
         self._logits: Floats = logits.array[:, : logits.width]
         self._script, self._extent = recorder.script, logits.extent
 
-    def run(self, spans: Sequence[Span]) -> Floats:
-        extents = self._batch.fill(spans)
-        self._team.run(self._script, extents)
-        return self._logits[: extents[self._extent]]
+    def run(self, spans: Sequence[Span]) -> None:
+        self._batch.fill(spans)
+        self._team.run(self._script, self._batch.extents.tolist())
+
+    def sample(self, draws: Sequence[Draw]) -> Sampled:
+        tokens = [sample(self._logits, draw) for draw in draws]
+        return lambda: tokens
+
+    def logits(self) -> Floats:
+        return self._logits[: self._batch.extents[self._extent]].copy()
 
 
 @dataclass(frozen=True, eq=False)
