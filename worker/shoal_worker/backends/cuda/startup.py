@@ -1,0 +1,51 @@
+"""The two times that a start meets the GPU: to see what it can hold, and to load the model."""
+
+import time
+
+from rich.filesize import decimal
+
+from shoal_core.config import ModelOptions
+from shoal_core.errors import DeviceError
+from shoal_core.modelfile import ModelFile
+from shoal_worker import sizing
+from shoal_worker.backends.cuda import compiler
+from shoal_worker.backends.cuda.device import Device, failures
+from shoal_worker.backends.cuda.program import CudaProgram, Recording
+from shoal_worker.backends.cuda.selfcheck import self_check
+from shoal_worker.backends.interface import Capacity, Model, OnLoad
+from shoal_worker.models.decoder import Decoder
+
+_RUNTIME_BYTES = 500_000_000  # loaded kernels, graphs, and the driver's rounding of the cache
+_PATIENCE_SECONDS = 15  # for the driver to take back the memory of a worker that was killed
+
+
+@failures()
+def survey(file: ModelFile, options: ModelOptions) -> sizing.Budget:
+    """If the model could fit, this also compiles its kernels and checks them."""
+    device, model = Device(), Decoder(file)
+    memory, per_token = device.free_memory(), sizing.bytes_per_token(model)
+    context = min(options.ctx or model.trained_context, memory // per_token + 1)
+    capacity = sizing.capacity(model, sizing.tuned(options, "cuda"), context, cache_tokens=1)
+    recording = Recording(model, capacity)
+    budget = sizing.Budget(
+        "cuda", device.name, memory, recording.plan.size + _RUNTIME_BYTES, per_token
+    )
+    if budget.tokens:
+        compiler.build(recording.plan.variants, device.target)
+        self_check(recording, device)
+    return budget
+
+
+@failures()
+def load(model: Model, capacity: Capacity, on_load: OnLoad) -> CudaProgram:
+    device, recording = Device(), Recording(model, capacity)
+    deadline, needed = time.monotonic() + _PATIENCE_SECONDS, recording.plan.size
+    while (free := device.free_memory()) < needed:
+        if time.monotonic() > deadline:
+            raise DeviceError(
+                f"the model and its cache need {decimal(needed)}, and the {device.name} now has "
+                f"{decimal(free)} free (stop what else uses it, or lower --cache-tokens)"
+            )
+        time.sleep(0.1)
+    self_check(recording, device)
+    return CudaProgram(recording, device, on_load)
