@@ -23,11 +23,10 @@ import psutil
 from bench.peer import Peer
 from shoal import Client, Cluster
 from shoal.sources import resolve
-from shoal_core.config import ModelOptions
 from shoal_core.modelfile import ModelFile
 from shoal_router.text.tokenizer import Tokenizer
 from shoal_worker.models.decoder import Decoder
-from shoal_worker.sizing import Footprint, available_cores
+from shoal_worker.sizing import available_cores, bytes_per_token
 from tests.support import tiny_models
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
@@ -67,6 +66,7 @@ def compare(name: str, path: Path, threads: int, rounds: int) -> tuple[list[str]
     file, rng = ModelFile.open(path), random.Random(0)
     prose = Tokenizer(file).encode(" ".join(" ".join(topics.values()).split()))
     options = {"ctx": CONTEXT, "cache_tokens": CONTEXT, "threads": threads, "progress": False}
+    options["device"] = "cpu"
 
     def text() -> list[int]:
         start = rng.randrange(len(prose) - CONTEXT)
@@ -98,7 +98,7 @@ def compare(name: str, path: Path, threads: int, rounds: int) -> tuple[list[str]
         best = max(theirs, key=statistics.median)
         ratio = statistics.median(ours) / statistics.median(best)
         rows.append(f"| {name} | {workload} | {spread(ours)} | {spread(best)} | **{ratio:.2f}x** |")
-    cache = CONTEXT * Footprint.of(file, Decoder(file), ModelOptions()).per_token
+    cache = CONTEXT * bytes_per_token(Decoder(file))
     sizes = " | ".join(f"{size / 1e6:,.0f} MB" for size in (path.stat().st_size, cache, resident))
     return (
         rows,

@@ -79,9 +79,10 @@ def serve(model: Model, config: Config = None, **options: Any) -> None:
     _exit_on_signals(status=0)
     with Cluster(model, config=config, **options) as cluster:
         plan = cluster.deployment
+        means = plan.device_name if plan.device == "cuda" else f"{plan.threads} threads"
         _say(
             f"Serving {plan.name} at {cluster.url}\n"
-            f"  {cluster.backend}, {plan.threads} threads; a context of {plan.context:,} tokens, "
+            f"  {cluster.backend}, {means}; a context of {plan.context:,} tokens, "
             f"and a cache of {plan.cache_tokens:,}"
         )
         cluster.wait()
@@ -112,18 +113,17 @@ def chat(
 
 
 @app.command("inspect")
-@_with_options(["ctx", "cache_tokens"])
+@_with_options(["ctx", "cache_tokens", "device"])
 def inspect_model(model: Model, config: Config = None, **options: Any) -> None:
     """Tell what a model is, what memory it needs, and how much cache will fit."""
     from shoal import inspection, sources
     from shoal_core.modelfile import ModelFile
-    from shoal_worker.sizing import available_memory
 
     settings = ModelOptions.load(gather(model, options, config))
     with progress_bars() as bars:
         file = ModelFile.open(sources.resolve(model, bars))
     name = settings.alias or sources.display_name(model)
-    for label, text in inspection.describe(name, file, settings, available_memory()).items():
+    for label, text in inspection.describe(name, file, settings).items():
         print(f"{label:<18}{printable(text)}")
 
 

@@ -69,7 +69,10 @@ class Cluster:
         """Fetch and load the model. It returns once requests can be served."""
         if self._head:
             raise ShoalError("the cluster has been started already")
-        self._head = _Head()  # Ray starts while the model is found and checked
+        from shoal_worker.backends import cuda
+
+        gpus = int(self._options.device != "cpu" and not cuda.obstacle())
+        self._head = _Head(gpus)  # Ray starts while the model is found and checked
         try:
             self._load(self._head)
         except BaseException:
@@ -98,13 +101,14 @@ class Cluster:
         from shoal import sources
         from shoal_core.messages import Loading
         from shoal_core.modelfile import ModelFile
-        from shoal_worker import sizing
+        from shoal_worker import devices, sizing
 
         with progress_bars(self._progress) as bars:
             file = ModelFile.open(sources.resolve(self._model, bars))
             name = self._options.alias or sources.display_name(self._model)
-            self.deployment = sizing.deploy(name, file, self._options, sizing.available_memory())
             task = bars.add_task("Loading", total=1)
+            budget = devices.choose(file, self._options)
+            self.deployment = sizing.deploy(name, file, self._options, budget)
             head.send((self.deployment, self._server))
             while isinstance(news := head.receive(), Loading):
                 bars.update(task, completed=news.done)
@@ -117,7 +121,7 @@ class Cluster:
 class _Head:
     """The process of `shoal.head`, and the connection whose closing tells it to stop."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpus: int) -> None:
         from shoal import head
 
         # Ray's sockets go in it, and their paths must be short.
@@ -125,7 +129,7 @@ class _Head:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", head.__name__, str(theirs.fileno()), home],
+                [sys.executable, "-m", head.__name__, str(theirs.fileno()), home, str(gpus)],
                 cwd=home,
                 env=head.prepare(home),
                 stdin=subprocess.DEVNULL,

@@ -57,7 +57,7 @@ def prepare(home: Path) -> dict[str, str]:
     }
 
 
-def main(parent: Connection, home: Path) -> None:
+def main(parent: Connection, home: Path, gpus: int) -> None:
     prepared = all(os.environ.get(name) == value for name, value in _SAFE.items())
     if not (prepared and home == Path.home() and home.name.startswith(HOME_PREFIX)):
         raise SystemExit("this module is started by shoal.Cluster, in an environment of its making")
@@ -68,7 +68,7 @@ def main(parent: Connection, home: Path) -> None:
             address="local",
             include_dashboard=False,
             num_cpus=2,  # Ray starts a process for each in advance: the router's and the worker's
-            num_gpus=0,
+            num_gpus=gpus,
             resources={"TPU": 0},
             object_store_memory=100 << 20,
             logging_level=logging.ERROR,
@@ -109,4 +109,4 @@ def _serve(parent: Connection) -> None:
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])), Path(sys.argv[2]))
+    main(Connection(int(sys.argv[1])), Path(sys.argv[2]), int(sys.argv[3]))

@@ -9,14 +9,14 @@ from shoal_core.config import ModelOptions
 from shoal_core.errors import ModelError
 from shoal_core.modelfile import ModelFile
 from shoal_router.text.tokenizer import Tokenizer
-from shoal_worker import sizing
+from shoal_worker import devices, sizing
 from shoal_worker.models.decoder import Decoder
 
 
-def describe(name: str, file: ModelFile, options: ModelOptions, memory: int) -> dict[str, str]:
+def describe(name: str, file: ModelFile, options: ModelOptions) -> dict[str, str]:
     """Raises if the model cannot be served at all. That it does not fit here is only a line."""
     model, tokenizer = Decoder(file), Tokenizer(file)
-    footprint = sizing.Footprint.of(file, model, options)
+    budget = devices.choose(file, options)
     sizes: Counter[str] = Counter()
     for tensor in file.tensors.values():
         sizes[tensor.type.name] += tensor.size
@@ -24,8 +24,8 @@ def describe(name: str, file: ModelFile, options: ModelOptions, memory: int) -> 
     parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
     scheme = "BPE" if file.get("tokenizer.ggml.model", str) == "gpt2" else "SentencePiece"
     try:
-        plan = sizing.deploy(name, file, options, memory)
-        total = decimal(footprint.fixed + plan.cache_tokens * footprint.per_token)
+        plan = sizing.deploy(name, file, options, budget)
+        total = decimal(budget.needed(plan.cache_tokens))
         serving = f"--ctx {plan.context} --cache-tokens {plan.cache_tokens}, in at most {total}"
     except ModelError as error:
         serving = str(error)
@@ -39,9 +39,9 @@ def describe(name: str, file: ModelFile, options: ModelOptions, memory: int) -> 
         "Tokenizer": f"{scheme}, {tokenizer.size:,} tokens",
         "Chat template": "yes" if "tokenizer.chat_template" in file.metadata else "none",
         "Weights": f"{decimal(file.size)}: {shares}",
-        "Memory needed": f"{decimal(footprint.fixed)}, and {decimal(footprint.per_token)} for "
+        "Device": budget.name,
+        "Memory needed": f"{decimal(budget.fixed)}, and {decimal(budget.per_token)} for "
         "each cached token",
-        "Memory available": f"{decimal(memory)}, enough for {footprint.tokens_in(memory):,} "
-        "cached tokens",
+        "Memory available": f"{decimal(budget.memory)}, enough for {budget.tokens:,} cached tokens",
         "Would serve with": serving,
     }

@@ -42,20 +42,27 @@ class ModelOptions(_Options):
         None,
         ge=2,
         description="The size of the cache that sequences share, from --ctx up. "
-        "Default: half of the memory that the model leaves free, and at most 16 contexts.",
+        "Default: a share of the memory that the model leaves free.",
     )
-    device: Literal["auto", "cpu"] = Field("auto", description="What to compute on.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="What to compute on. auto is cuda where that works, and else cpu."
+    )
     threads: int | None = Field(
-        None, ge=1, le=1024, description="Threads for each worker. Default: one for each core."
+        None, ge=1, le=1024, description="Threads for each CPU worker. Default: one for each core."
     )
     max_running: int = Field(
         64, ge=1, le=1024, description="The most sequences that a worker advances in one step."
     )
     chunk_tokens: int = Field(
-        256, ge=1, le=8192, description="The most prompt tokens that one step computes."
+        256,
+        ge=1,
+        le=8192,
+        description="The most prompt tokens that one step computes. On a GPU, the default is 2048.",
     )
     busy_chunk_tokens: int = Field(
-        64, ge=1, description="The same while others are decoding. It bounds their pauses."
+        64,
+        ge=1,
+        description="The same while others are decoding, whose pauses it bounds. On a GPU, 512.",
     )
     hang_seconds: float = Field(
         30, ge=2, le=3600, description="A worker that is silent for this long is replaced."

@@ -9,6 +9,7 @@ from shoal_core.config import ModelOptions
 from shoal_core.modelfile import ModelFile
 
 MAX_TOP_LOGPROBS = 20
+DeviceKind = Literal["cpu", "cuda"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Deployment:
     threads: int
     layers: int
     cache_kinds: tuple[str, ...]
+    device: DeviceKind
+    device_name: str
 
 
 @dataclass(frozen=True)

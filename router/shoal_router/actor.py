@@ -45,7 +45,8 @@ class RouterActor:
 
 class _RayWorker:
     def __init__(self, worker_class: Any, deployment: Deployment) -> None:
-        self._actor = worker_class.options(num_cpus=0, max_concurrency=2).remote(deployment)
+        needs = {"num_cpus": 0, "num_gpus": int(deployment.device == "cuda")}
+        self._actor = worker_class.options(**needs, max_concurrency=2).remote(deployment)
 
     async def messages(self) -> AsyncIterator[Message]:
         with _loss_noticed():

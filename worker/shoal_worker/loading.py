@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from shoal_core.messages import Deployment
 from shoal_worker import sizing
+from shoal_worker.backends.interface import Program
 from shoal_worker.cache.paged import PagedCache
 from shoal_worker.engine import Engine
 from shoal_worker.models.decoder import Decoder
@@ -11,9 +12,6 @@ from shoal_worker.scheduler import Scheduler
 
 
 def load_engine(deployment: Deployment, on_progress: Callable[[float], None]) -> Engine:
-    # Here, so that a process which only names the worker's class does not start a compiler.
-    from shoal_worker.backends.cpu.program import CpuProgram
-
     model, loaded, total = Decoder(deployment.file), 0, deployment.file.size
 
     def on_load(size: int) -> None:
@@ -21,6 +19,15 @@ def load_engine(deployment: Deployment, on_progress: Callable[[float], None]) ->
         loaded += size
         on_progress(loaded / total)
 
-    capacity = sizing.capacity(deployment, model)
-    program = CpuProgram(model, capacity, deployment.threads, on_load)
-    return Engine(program, Scheduler(PagedCache(capacity.blocks), deployment.options))
+    options = deployment.options
+    capacity = sizing.capacity(model, options, deployment.context, deployment.cache_tokens)
+    # Imported here, so that a process starts only the compiler that it needs, if any.
+    if deployment.device == "cuda":
+        from shoal_worker.backends.cuda.startup import load
+
+        program: Program = load(model, capacity, on_load)
+    else:
+        from shoal_worker.backends.cpu.program import CpuProgram
+
+        program = CpuProgram(model, capacity, deployment.threads, on_load)
+    return Engine(program, Scheduler(PagedCache(capacity.blocks), options))

@@ -1,4 +1,4 @@
-"""What a model needs, what this machine has, and the context and cache that follow from the two."""
+"""What a model needs, what a device has, and the context and cache that follow from the two."""
 
 import math
 from contextlib import suppress
@@ -9,57 +9,89 @@ import psutil
 from rich.filesize import decimal
 
 from shoal_core.config import ModelOptions
-from shoal_core.messages import Deployment
+from shoal_core.messages import Deployment, DeviceKind
 from shoal_core.modelfile import ModelFile
-from shoal_worker.backends.interface import Capacity
+from shoal_worker.backends.interface import Capacity, Model
 from shoal_worker.cache.kinds import BLOCK_TOKENS, blocks_for
 from shoal_worker.models.decoder import Decoder
 
 _RUNTIME_BYTES = 450_000_000  # the interpreter, Ray's part and the compiler at work
 _DEFAULT_CONTEXTS = 16
+_GPU_DEFAULTS = {"chunk_tokens": 2048, "busy_chunk_tokens": 512}
 _CGROUP = Path("/sys/fs/cgroup")  # a container's limits
 
 
 @dataclass(frozen=True)
-class Footprint:
-    fixed: int  # bytes
+class Budget:
+    """A device's memory, and what a model takes of it, in bytes."""
+
+    device: DeviceKind
+    name: str
+    memory: int
+    fixed: int
     per_token: int
 
-    @classmethod
-    def of(cls, file: ModelFile, model: Decoder, options: ModelOptions) -> "Footprint":
-        per_block = sum(state.block_bytes for state in model.states)
-        layer = model.layers[0]
-        row = 4 * layer.qkv.outputs + 2 * layer.gate_and_up.outputs  # bounds a layer's live floats
-        floats = _step_tokens(options) * row + options.max_running * model.vocabulary
-        return cls(file.size + _RUNTIME_BYTES + 4 * floats, per_block // BLOCK_TOKENS)
+    @property
+    def tokens(self) -> int:
+        """The largest cache that fits."""
+        return max(self.memory - self.fixed, 0) // self.per_token // BLOCK_TOKENS * BLOCK_TOKENS
 
-    def tokens_in(self, memory: int) -> int:
-        return max(memory - self.fixed, 0) // self.per_token // BLOCK_TOKENS * BLOCK_TOKENS
+    def needed(self, cache_tokens: int) -> int:
+        return self.fixed + cache_tokens * self.per_token
 
 
-def deploy(name: str, file: ModelFile, options: ModelOptions, memory: int) -> Deployment:
-    """Check a model, and settle the options that were left open."""
+def host(file: ModelFile, options: ModelOptions) -> Budget:
     model = Decoder(file)
-    footprint = Footprint.of(file, model, options)
-    most = footprint.tokens_in(memory)
-    affordable = max(most // 2, BLOCK_TOKENS)
+    layer = model.layers[0]
+    row = 4 * layer.qkv.outputs + 2 * layer.gate_and_up.outputs  # bounds a layer's live floats
+    floats = _step_tokens(options) * row + options.max_running * model.vocabulary
+    fixed = file.size + _RUNTIME_BYTES + 4 * floats
+    return Budget("cpu", "CPU", available_memory(), fixed, bytes_per_token(model))
+
+
+def bytes_per_token(model: Model) -> int:
+    return sum(state.block_bytes for state in model.states) // BLOCK_TOKENS
+
+
+def tuned(options: ModelOptions, device: DeviceKind) -> ModelOptions:
+    """With the device's own defaults for the options that nobody set."""
+    defaults = _GPU_DEFAULTS if device == "cuda" else {}
+    unset = defaults.keys() - options.model_fields_set
+    return options.model_copy(update={name: defaults[name] for name in unset})
+
+
+def deploy(name: str, file: ModelFile, options: ModelOptions, budget: Budget) -> Deployment:
+    """Check a model, and settle the options that were left open."""
+    model, most, on_gpu = Decoder(file), budget.tokens, budget.device == "cuda"
+    # A host's memory is shared with the rest of the machine. A GPU is the worker's own.
+    affordable = max(most * 9 // 10 if on_gpu else most // 2, BLOCK_TOKENS)
+    contexts = max(_DEFAULT_CONTEXTS, options.max_running) if on_gpu else _DEFAULT_CONTEXTS
     context = options.ctx or min(model.trained_context, options.cache_tokens or affordable)
-    cache = options.cache_tokens or max(context, min(affordable, _DEFAULT_CONTEXTS * context))
+    cache = options.cache_tokens or max(context, min(affordable, contexts * context))
     if cache > most:
         way_out = f"lower --ctx and --cache-tokens to {most:,}" if most else "take a smaller model"
+        available = f"is free on the {budget.name}" if on_gpu else "of memory is available"
         raise file.error(
-            f"needs {decimal(footprint.fixed + cache * footprint.per_token)} with a cache of "
-            f"{cache:,} tokens, and {decimal(memory)} of memory is available ({way_out})"
+            f"needs {decimal(budget.needed(cache))} with a cache of {cache:,} tokens, and "
+            f"{decimal(budget.memory)} {available} ({way_out}{', or use --device cpu' * on_gpu})"
         )
-    kinds = tuple(dict.fromkeys(state.kind.name for state in model.states))
-    threads = options.threads or available_cores()
-    return Deployment(name, file, options, context, cache, threads, len(model.layers), kinds)
+    return Deployment(
+        name,
+        file,
+        tuned(options, budget.device),
+        context,
+        cache,
+        options.threads or available_cores(),
+        len(model.layers),
+        tuple(dict.fromkeys(state.kind.name for state in model.states)),
+        budget.device,
+        budget.name,
+    )
 
 
-def capacity(deployment: Deployment, model: Decoder) -> Capacity:
-    options = deployment.options
-    blocks = {state.kind: blocks_for(deployment.cache_tokens) for state in model.states}
-    return Capacity(deployment.context, _step_tokens(options), options.max_running, blocks)
+def capacity(model: Model, options: ModelOptions, context: int, cache_tokens: int) -> Capacity:
+    blocks = {state.kind: blocks_for(cache_tokens) for state in model.states}
+    return Capacity(context, _step_tokens(options), options.max_running, blocks)
 
 
 def _step_tokens(options: ModelOptions) -> int:
