@@ -3,19 +3,58 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from shoal import Cluster
-from tests.support import tiny_models
+from tests.support import backends, engines, tiny_models
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run only the CUDA tests, on a real GPU")
+
+
+def pytest_configure(config):
     """The developer's own settings must not reach the servers and clients under test."""
     for name in [name for name in os.environ if name.startswith("SHOAL_")]:
         if name != "SHOAL_CACHE_DIR":
             del os.environ[name]
+    os.environ["SHOAL_DEVICE"] = "cpu"
+    if config.option.gpu:
+        engines.DEVICE, config.option.markexpr = "cuda", "gpu"
+    elif find_spec("triton"):
+        from tests.support.gpu import stand_in
+
+        stand_in.install()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU's machine need not have what the router does, nor any other machine Triton."""
+    if config.option.gpu and collection_path.parent == Path(__file__).parent:
+        return collection_path.name != "worker" or None
+    return (collection_path.name == "cuda" and not find_spec("triton")) or None
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        real = metafunc.config.option.gpu
+        marks = pytest.mark.gpu, pytest.mark.interpreted
+        cuda = [pytest.param(backends.cuda(real), marks=marks)] if find_spec("triton") else []
+        metafunc.parametrize(
+            "backend", ([] if real else backends.cpus()) + cuda, ids=lambda b: b.name
+        )
+
+
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """The state of CuPy's stand-in, as new. None on a real GPU."""
+    if find_spec("triton") and not request.config.option.gpu:
+        from tests.support.gpu import stand_in
+
+        return stand_in.reset()
+    return None
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Engines for tests, and a way to run requests through one."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from shoal_core.config import ModelOptions
 from shoal_core.messages import Emitted
@@ -8,14 +9,18 @@ from shoal_core.modelfile import ModelFile
 from shoal_worker import sizing
 from shoal_worker.loading import load_engine
 
+DEVICE = "cpu"  # `pytest --gpu` changes it
 
-def deployment(path, **options):
+
+def deployment(path, device=None, **options):
     settings = ModelOptions(**{"ctx": 1024, "cache_tokens": 4096, "threads": 2} | options)
-    return sizing.deploy("tiny", ModelFile.open(path), settings, memory=8 << 30)
+    file = ModelFile.open(path)
+    budget = replace(sizing.host(file, settings), device=device or DEVICE, memory=64 << 30)
+    return sizing.deploy("tiny", file, settings, budget)
 
 
-def engine_for(path, **options):
-    return load_engine(deployment(path, **options), lambda done: None)
+def engine_for(path, device=None, **options):
+    return load_engine(deployment(path, device, **options), lambda done: None)
 
 
 def run(engine, requests):

@@ -8,8 +8,9 @@ from gguf import GGML_QUANT_SIZES
 
 
 class Reference:
-    def __init__(self, tokens):
-        self.tokens = tokens
+    def __init__(self, tokens, halves=False):
+        """A back end that multiplies F16 `halves` is held to the exact product."""
+        self.tokens, self._rounded = tokens, (lambda x, kind: x) if halves else rounded
 
     def embed(self, table):
         return table.floats()[self.tokens].astype(np.float64)
@@ -18,7 +19,7 @@ class Reference:
         return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + norm.epsilon) * norm.weight
 
     def linear(self, x, layer, residual=None):
-        products = [rounded(x, weight.type) @ weight.floats().T for weight in layer.weights]
+        products = [self._rounded(x, weight.type) @ weight.floats().T for weight in layer.weights]
         result = np.concatenate(products, -1)
         return sum((extra for extra in (layer.bias, residual) if extra is not None), result)
 
@@ -44,7 +45,7 @@ class Reference:
 
 
 def rounded(x, kind):
-    """Quantized weights meet activations of 8 bits, with a scale for each of their blocks."""
+    """On a CPU, quantized weights meet activations of 8 bits, scaled in the weights' blocks."""
     block, _ = GGML_QUANT_SIZES[kind]
     if block == 1:
         return x

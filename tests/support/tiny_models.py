@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from gguf import quant_shape_to_byte_shape
 
 from shoal.convert.quants import QUANTS, Mix, encode, file_type
 from shoal.convert.writer import PendingTensor, write_gguf
+from shoal_core.modelfile import ModelFile, Tensor
 from tests.support import vocabularies
 
 
@@ -66,6 +68,9 @@ MODELS = {
     "llama-q4_k_m-narrow": Spec(weights="Q4_K_M", width=192, heads=3, kv_heads=1, tied=True),
 }
 
+# Few enough operations for Triton's interpreter.
+SMALLEST = Spec(layers=1, width=128, feed_forward=128, heads=2, kv_heads=1, tied=True)
+
 # The shape of Llama 3.2 1B, for benchmarks.
 LLAMA_1B = Spec(
     layers=16,
@@ -77,6 +82,20 @@ LLAMA_1B = Spec(
     tied=True,
     weights="Q4_K_M",
     row_pool=1024,
+)
+
+# The shape of Llama 3 8B, whose vocabulary has 128,256 tokens.
+LLAMA_8B = Spec(
+    layers=32,
+    width=4096,
+    feed_forward=14336,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    context=8192,
+    keys={"rope.freq_base": 500000.0},
+    weights="Q4_K_M",
+    row_pool=256,
 )
 
 # Sharp enough that a wrong position moves the logits, and not so sharp that rounding does.
@@ -129,6 +148,17 @@ def write(spec: Spec, path: Path, vocabulary: Mapping[str, Any]) -> Path:
         )
     write_gguf(path, _metadata(spec) | tokenizer, tensors)
     return path
+
+
+def outline(spec: Spec, tokens: int, folder: Path) -> ModelFile:
+    """A model of any size, to plan and compile for. Only its vectors can be read."""
+    (path := folder / "zeros").write_bytes(bytes(1 << 18))
+    tensors = {}
+    for name, shape in _shapes(spec, tokens).items():
+        kind = _type_of(spec, name, shape)
+        size = math.prod(quant_shape_to_byte_shape(shape, kind))
+        tensors[name] = Tensor(name, kind, shape, path, 0, size)
+    return ModelFile(path, _metadata(spec) | {"tokenizer.ggml.tokens": [""] * tokens}, tensors)
 
 
 def _type_of(spec, name, shape):

@@ -8,6 +8,8 @@ import pytest
 from shoal_core.messages import Preempted, Sampling, Started, Submit
 from tests.support.engines import engine_for, only, run, tokens_by_id
 
+pytestmark = pytest.mark.gpu
+
 GREEDY = Sampling(temperature=0, top_logprobs=3)
 SEEDED = Sampling(
     temperature=0.9,

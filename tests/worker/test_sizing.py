@@ -1,18 +1,24 @@
+from dataclasses import replace
+
 import pytest
 
 from shoal_core.config import ModelOptions
 from shoal_core.errors import ModelError
 from shoal_core.modelfile import ModelFile
 from shoal_worker import sizing
-from shoal_worker.models.decoder import Decoder
 
 TOKEN = 4 * 2 * 2 * 64 * 2  # layers, keys and values, KV heads, head size, F16
 
 
-def deploy(path, room_for, **options):
-    file = ModelFile.open(path)
-    memory = sizing.Footprint.of(file, Decoder(file), ModelOptions()).fixed + room_for * TOKEN
-    plan = sizing.deploy("tiny", file, ModelOptions(**options), memory)
+def plan_for(path, room_for, device, **options):
+    file, settings = ModelFile.open(path), ModelOptions(**options)
+    memory = sizing.host(file, ModelOptions()).fixed + room_for * TOKEN
+    budget = replace(sizing.host(file, settings), device=device, name="H100", memory=memory)
+    return sizing.deploy("tiny", file, settings, budget)
+
+
+def deploy(path, room_for, device="cpu", **options):
+    plan = plan_for(path, room_for, device, **options)
     return plan.context, plan.cache_tokens
 
 
@@ -41,3 +47,22 @@ def test_too_little_memory_names_the_file_the_figures_and_the_way_out(tiny):
 def test_the_buffers_of_a_larger_step_count(tiny):
     with pytest.raises(ModelError, match="take a smaller model"):
         deploy(tiny(), 1024, chunk_tokens=8192)
+
+
+def test_a_gpu_gives_the_cache_most_of_its_memory_but_no_more_than_can_run(tiny):
+    assert deploy(tiny(), 8000, "cuda") == (1024, 7200)
+    assert deploy(tiny(), 10**6, "cuda") == (1024, 64 * 1024)
+
+
+def test_a_model_too_large_for_a_gpu_is_told_of_the_cpu(tiny):
+    with pytest.raises(ModelError, match=r"MB is free on the H100 .* to 512, or use --device cpu"):
+        deploy(tiny(), 512, "cuda", ctx=1024)
+
+
+def test_a_gpu_takes_larger_chunks_unless_it_is_told_otherwise(tiny):
+    def chunks(device, **options):
+        settled = plan_for(tiny(), 10**6, device, **options).options
+        return settled.chunk_tokens, settled.busy_chunk_tokens
+
+    assert [chunks("cpu"), chunks("cuda")] == [(256, 64), (2048, 512)]
+    assert chunks("cuda", chunk_tokens=256) == (256, 512)

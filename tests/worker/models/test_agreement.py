@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import math
 import statistics
 from pathlib import Path
 
 import pytest
 
 from shoal.sources import resolve
-from shoal_core.messages import Sampling, Submit
+from shoal_core.messages import MAX_TOP_LOGPROBS, Sampling, Submit
 from shoal_core.modelfile import ModelFile
 from shoal_worker.models import decoder
 from tests.support import tiny_models
@@ -21,18 +22,23 @@ EXACT, QUANTIZED = 0.04, 0.15
 def median_gap(path, recorded):
     """At each position, the largest difference over llama.cpp's three likeliest tokens."""
     ids = ORACLE["inputs"][recorded["input"]]
-    vocabulary = len(ModelFile.open(path).metadata["tokenizer.ggml.tokens"])
-    settings = Sampling(temperature=0, top_logprobs=vocabulary)
+    settings = Sampling(temperature=0, top_logprobs=MAX_TOP_LOGPROBS)
     requests = [Submit(at, ids[: at + 1], 1, settings) for at in ORACLE["positions"]]
     ours = tokens_by_id(run(engine_for(path), requests))
     gaps = []
     for at, theirs in zip(ORACLE["positions"], recorded["top"], strict=True):
         logprobs = dict(ours[at][0].top)
-        gaps.append(max(abs(logprobs[id] - logprob) for id, logprob in theirs))
+        gaps.append(max(abs(logprobs.get(id, -math.inf) - logprob) for id, logprob in theirs))
     return statistics.median(gaps)
 
 
-@pytest.mark.parametrize("name", ORACLE["models"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.gpu] * (name in tiny_models.MODELS))  # no download
+        for name in ORACLE["models"]
+    ],
+)
 def test_log_probabilities_agree_with_llama_cpp(tiny, name):
     recorded = ORACLE["models"][name]
     path = tiny(name) if "digest" in recorded else resolve(name)

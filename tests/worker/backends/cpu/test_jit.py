@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 
 def test_compiled_code_is_kept_and_a_damaged_entry_is_compiled_again(tmp_path):
@@ -16,3 +17,12 @@ def test_compiled_code_is_kept_and_a_damaged_entry_is_compiled_again(tmp_path):
         path.write_bytes(b"")
     assert start().keys() == first.keys()
     assert all(path.stat().st_size for path in first)
+
+
+def test_a_cpu_without_extensions_takes_the_portable_path():
+    tests = "portable and (Q8_0 or F16 or exactly) and not saturate"
+    contract = Path(__file__).parents[1] / "test_operations.py"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", contract, "-k"]
+    baseline = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    result = subprocess.run([*command, tests], env=baseline, capture_output=True, text=True)
+    assert "11 passed" in result.stdout, result.stdout + result.stderr
