@@ -27,14 +27,37 @@ def signature(cubin):
     return re.search(r"\.text\.(\w+)", text)[1], [size for _, size in ordered], int(threads, 16)
 
 
-def spilled_bytes(cubin):
-    return int(re.search(r"STACK:(\d+)", _dump(cubin, "-res-usage"))[1])
-
-
 def tensor_core_loop(cubin):
-    """The operations of the shortest loop that has a tensor-core instruction."""
+    """The names of the instructions in the shortest loop that uses the tensor cores."""
+    return [name for name, _ in _loop(cubin)]
+
+
+def _loop(cubin):
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)(.*?);", _dump(cubin, "-sass"))
     code = [(int(address, 16), name, rest) for address, name, rest in lines]
     jumps = [(int(rest.split()[-1], 16), end) for end, name, rest in code if name == "BRA"]
-    loops = ([name for at, name, _ in code if start <= at <= end] for start, end in jumps)
-    return min((loop for loop in loops if {"HMMA", "HGMMA"} & set(loop)), key=len, default=[])
+    loops = ([line[1:] for line in code if start <= line[0] <= end] for start, end in jumps)
+    return min((loop for loop in loops if {"HMMA", "HGMMA"} & dict(loop).keys()), key=len)
+
+
+def overwritten_operands(cubin):
+    """The instructions that write a register which an asynchronous product may be reading."""
+    running, started, found = [], set(), []
+    for name, rest in _loop(cubin) * 2:
+        registers = re.match(r"(\S*) R(\d+),(?: R(\d+),)?", rest)
+        if name == "HGMMA":
+            started |= {int(registers[3]) + i for i in range(4)} if registers[3] else set()
+            if "gsb0" in rest:  # the end of a group
+                running, started = [*running, started], set()
+        elif name == "WARPGROUP" and "DEPBAR" in rest:
+            running = running[::-1][: int(rest.split()[-1], 16)][::-1]
+        elif registers:
+            size = 4 if ".128" in registers[1] else 1 + bool(re.search(r"\.64|WIDE", registers[1]))
+            if {int(registers[2]) + i for i in range(size)} & started.union(*running):
+                found.append(name + rest)
+    return found
+
+
+def waits_for_every_product(cubin):
+    names = [name for name, rest in _loop(cubin) if name == "HGMMA" or "gsb0, 0x0" in rest]
+    return names.count("WARPGROUP") >= names.count("HGMMA")

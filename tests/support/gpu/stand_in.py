@@ -217,7 +217,7 @@ def _execute(variant, grid, arguments):
 def _properties(device):
     major, minor = divmod(gpu.capability, 10)
     limits = {"major": major, "minor": minor, "sharedMemPerBlockOptin": gpu.shared_bytes}
-    return {"name": b"Stand-in GPU", **limits}
+    return {"name": b"Stand-in GPU", "multiProcessorCount": 1, **limits}
 
 
 def _set_attribute(f, attribute, value):

@@ -72,6 +72,13 @@ def test_hopper_unpacks_weights_in_registers_and_fast_enough_for_its_memory(vari
     assert len(loops[0]) / thread_bytes < 128 / 13
 
 
+@pytest.mark.parametrize("kind", sorted(TENSOR_TYPES), ids=lambda kind: kind.name)
+def test_hopper_overlaps_its_products_and_never_overwrites_their_operands(variants, kind):
+    for binary in compiler.build(variants("matmul", "attend", weights=kind), H100).values():
+        assert not cubins.overwritten_operands(binary.cubin)
+        assert not cubins.waits_for_every_product(binary.cubin)
+
+
 @TARGETS
 def test_attention_runs_on_the_tensor_cores(variants, target):
     (binary,) = compiler.build(variants("attend"), target).values()

@@ -45,6 +45,7 @@ class Device:
                 f"the {self.name} is sm_{capability}; Shoal needs sm_{_OLDEST} or later"
             )
         self.target = Target(capability, properties["sharedMemPerBlockOptin"])
+        self.processors: int = properties["multiProcessorCount"]
         self.stream = cupy.cuda.Stream(non_blocking=True)
 
     def free_memory(self) -> int:

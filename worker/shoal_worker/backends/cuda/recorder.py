@@ -162,7 +162,7 @@ class Recorder:
             ROWS=_QUERY_ROWS,
             KEYS=64 if dims <= 128 else 32,
             warps=4 if dims <= 128 else 8,
-            stages=3,
+            stages=5,  # a load through the block table takes two, so one tile is in flight
         )
         add(
             attention.merge,

@@ -27,6 +27,7 @@ from shoal_worker.cache.kinds import FullAttention, blocks_for
 from shoal_worker.sampling import sample
 
 _TOKENS = 260  # more than a segment of attention, and than any matmul takes without folding
+_ROWS = 32
 _STEPS = 130, 60, 30, 16, 22, 1, 1
 _TOLERANCE = 0.01  # of the largest value: rounding makes a tenth of that, and a fault far more
 _SETTINGS = (
@@ -61,15 +62,18 @@ def self_check(recording: Recording, device: Device) -> None:
 
 
 def _check_weights(device: Device, kind: Type, rng: np.random.Generator) -> None:
-    table, norm = _random(kind, (32, 1024), rng), Norm(rng.random(1024, np.float32), 1e-5)
-    tokens, weights = np.arange(_TOKENS) % 32, table.floats().astype(np.float64)
+    table, norm = _random(kind, (_ROWS, 1024), rng), Norm(rng.random(1024, np.float32), 1e-5)
+    tokens, weights = np.arange(_TOKENS) % _ROWS, table.floats().astype(np.float64)
     x = weights / np.sqrt(np.mean(weights**2, 1, keepdims=True) + norm.epsilon) * norm.weight
-    gate, up = np.split(x @ weights.T, 2, axis=1)
+    copies = 4 * device.processors  # a race may show only while programs compete
+    gate, up = np.split(np.tile(x @ weights.T, copies), 2, axis=1)
 
     def forward(ops: Ops[Any]) -> Any:
-        return ops.swiglu(ops.linear(ops.rms_norm(ops.embed(table), norm), Linear((table,))))
+        return ops.swiglu(
+            ops.linear(ops.rms_norm(ops.embed(table), norm), Linear((table,) * copies))
+        )
 
-    known = gate * (1 + np.tanh(gate / 2)) / 2 * up
+    known = (gate * (1 + np.tanh(gate / 2)) / 2 * up).astype(np.float32)
     _check(device, f"{kind.name} weights", forward, tokens, known[tokens])
 
 
@@ -114,7 +118,7 @@ def _check(
     what: str,
     forward: Callable[[Ops[Any]], Any],
     tokens: NDArray[np.int64],
-    known: NDArray[np.float64],
+    known: NDArray[np.floating],
 ) -> None:
     program, table = _load(device, forward, 1), range(blocks_for(_TOKENS))
 

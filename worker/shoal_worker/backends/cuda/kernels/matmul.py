@@ -13,6 +13,10 @@ import triton.language as tl
 
 from shoal_worker.backends.cuda.kernels.weights import STEP, STRIP, unpack
 
+# On Hopper a product runs on while the loop goes round, and older Tritons let the next step's
+# weights into the registers that it is reading. Any use of its result makes the loop wait.
+_MUST_WAIT = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
+
 
 @triton.jit(do_not_specialize=["steps", "segment_steps"])
 def matmul(
@@ -36,6 +40,8 @@ def matmul(
     for step in range(first, steps if FOLDS else tl.minimum(edge, steps)):
         block = unpack(weights + step * LAYOUT.words, stride, magic, LAYOUT, ROWS, tl.float16)
         sums = tl.dot(block, tl.load(x + step * STEP, mask=token < tokens, other=0.0), sums)
+        if _MUST_WAIT:
+            sums += 0.0
         if FOLDS:  # noqa: SIM102 (decided at compile time)
             if step + 1 == tl.minimum(edge, steps):
                 total += sums
