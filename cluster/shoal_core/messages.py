@@ -127,7 +127,7 @@ class Loading:
 
 @dataclass(frozen=True)
 class Refused:
-    """The model cannot be loaded, and trying again would not help."""
+    """The model cannot be loaded, for a reason that a person can act on."""
 
     reason: str
 

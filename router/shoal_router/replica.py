@@ -41,6 +41,7 @@ _START_SECONDS = 120  # for a new process to say its first word
 _ALONE_AFTER = 2  # lost workers with no token in between; then a sequence runs by itself,
 _FAILS_AFTER = 3  # so that the next loss can only be its own doing
 _LOAD_ATTEMPTS = 3
+_RETRY_SECONDS = 3
 
 Delivery = Started | Emitted | Failed
 
@@ -104,7 +105,15 @@ class Replica:
         """Keep a worker going. It ends only by raising, when none can be loaded."""
         attempts = itertools.count(1)
         while True:
-            reason = await self._attend(self._spawn())
+            try:
+                reason = await self._attend(self._spawn())
+            except ModelError as error:
+                # What has loaded before may again: a GPU can be busy for a while after a fault.
+                if self.state == "loading" or next(attempts) == _LOAD_ATTEMPTS:
+                    raise
+                log.warning("%s cannot load (%s); trying again", self.id, error)
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
             self._metrics.failures[reason].inc()
             if self.state == "ready":
                 attempts, self.state = itertools.count(1), "restarting"

@@ -2,16 +2,19 @@
 
 import asyncio
 
-from shoal_core.messages import Cancel, Emitted, Load, Ready, Report, Submit, Token
+import pytest
+
+from shoal_core.errors import ModelError
+from shoal_core.messages import Cancel, Emitted, Load, Ready, Refused, Report, Submit, Token
 from shoal_router.metrics import Metrics
 from shoal_router.replica import Replica
 from tests.support.engines import deployment
 
 
 class Scripted:
-    def __init__(self):
+    def __init__(self, refusal=None):
         self.said, self.heard = asyncio.Queue(), asyncio.Queue()
-        self.said.put_nowait(Ready(1, "here", "scripted"))
+        self.said.put_nowait(Refused(refusal) if refusal else Ready(1, "here", "scripted"))
 
     async def messages(self):
         while message := await self.said.get():
@@ -63,3 +66,20 @@ def test_sequences_that_only_waited_are_not_suspected(tiny):
         return [command.id for command in await worker.heard.get()]
 
     assert asyncio.run(scenario()) == list(range(1, 10))
+
+
+def test_a_replacement_that_cannot_load_gets_three_tries(tiny, monkeypatch):
+    monkeypatch.setattr("shoal_router.replica._RETRY_SECONDS", 0)
+
+    async def scenario():
+        workers = [Scripted(each) for each in (None, "busy", "busy", None, "busy", "busy", "gone")]
+        replica = Replica(deployment(tiny()), iter(workers).__next__, Metrics("tiny"))
+        replica.submit(Submit(0, [1], 50), lambda event: None)
+        running = asyncio.create_task(replica.run())
+        for worker in workers[0], workers[3]:
+            assert [command.id for command in await worker.heard.get()] == [0]
+            worker.kill()
+        await running
+
+    with pytest.raises(ModelError, match="gone"):
+        asyncio.run(scenario())
