@@ -58,11 +58,16 @@ def edits_for(draw: Draw) -> Edits | None:
     biased = np.array(list(settings.logit_bias), np.int32)
     seen = np.array(tokens[-window:] if repeats else (), np.int32)
     own = np.array(tokens[len(tokens) - draw.emitted :] if counts else (), np.int32)
-    ids = np.unique(np.concatenate([biased, seen, own]))
+    # In time that is linear: a window may be a whole context, and this runs for every token.
+    everything = np.concatenate([biased, seen, own])
+    present = np.zeros(everything.max(initial=0) + 1, bool)
+    present[everything] = True
+    ids, place = np.flatnonzero(present), np.empty(len(present), np.int32)
+    place[ids] = np.arange(len(ids))
     bias, penalty = np.zeros(len(ids), np.float32), np.ones(len(ids), np.float32)
-    bias[ids.searchsorted(biased)] = list(settings.logit_bias.values())
-    penalty[ids.searchsorted(seen)] = settings.repeat_penalty
-    times = np.bincount(ids.searchsorted(own), minlength=len(ids))
+    bias[place[biased]] = list(settings.logit_bias.values())
+    penalty[place[seen]] = settings.repeat_penalty
+    times = np.bincount(place[own], minlength=len(ids))
     cost = settings.presence_penalty * (times > 0) + settings.frequency_penalty * times
     return Edits(ids, bias, penalty, cost.astype(np.float64))
 
