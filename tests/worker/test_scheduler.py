@@ -94,8 +94,12 @@ class CheckingProgram:
         return history
 
     def _read(self, kind, table, start):
-        if start == 0:
-            return 0
+        try:
+            return self._history(kind, table, start) if start else 0
+        except LookupError:  # the engine would take it for a failed step, and try again
+            pytest.fail("a slot that was never written is read")
+
+    def _history(self, kind, table, start):
         if kind == RECURRENT:
             return self.slots[kind, table[-2]][1]
         first = max(start - kind.window + 1, 0) if kind == WINDOW else 0
@@ -200,6 +204,7 @@ def test_a_failed_device_ends_the_engine_and_not_its_requests():
     engine = engine_with({FULL: 16}, CheckingProgram(lost))
     with pytest.raises(DeviceError):
         run(engine, [Submit(id, prompt(9, id), 5, GREEDY) for id in range(2)])
+    assert engine.scheduler.load.running == 2
 
 
 def test_a_model_without_state_needs_no_pool():
@@ -231,6 +236,27 @@ def test_all_requests_finish_in_a_pool_far_too_small_for_them():
     events = run(engine, [Submit(id, prompt(200, id), 200, GREEDY) for id in range(16)])
     assert only(Preempted, events)
     assert ids(events) == {id: expected(prompt(200, id), 200) for id in range(16)}
+
+
+def test_a_stream_that_runs_ahead_does_not_stall_a_long_prompt():
+    engine = engine_with({FULL: 64}, CheckingProgram(runs_ahead=True))
+    run(engine, [Submit(0, prompt(5), 100, GREEDY), Submit(1, prompt(891, 1), 1, GREEDY)])
+    assert engine.program.steps[:12] == [[5, 251], *[[1, 64]] * 10, [1]]
+
+
+def test_a_lone_sequence_survives_the_failure_of_a_step_that_ran_ahead():
+    program, failures = CheckingProgram(runs_ahead=True), [RuntimeError("a launch failed")]
+
+    def run_or_fail(spans, start=program.run):
+        if len(program.steps) == 3 and failures:
+            raise failures.pop()
+        start(spans)
+
+    program.run, engine = run_or_fail, engine_with({FULL: 4}, program)
+    events = run(engine, [Submit(0, prompt(30), 9, GREEDY)])
+    assert only(Faulted, events) == [Faulted(Failure.BACKEND_ERROR)]
+    assert ids(events) == {0: expected(prompt(30), 9)}
+    assert_nothing_pinned(engine)
 
 
 def test_a_long_prompt_does_not_stall_a_running_stream():

@@ -37,6 +37,12 @@ class Layer:
     down: Linear
 
 
+def _feed_forward(ops: Ops[Rows], x: Rows, layer: Layer) -> Rows:
+    """A function, so that its wide rows are let go, and the next layer's take their memory."""
+    gate_and_up = ops.linear(ops.rms_norm(x, layer.feed_forward_norm), layer.gate_and_up)
+    return ops.linear(ops.swiglu(gate_and_up), layer.down, residual=x)
+
+
 class Decoder:
     """Checks a file against its architecture, reading only its small tensors."""
 
@@ -84,9 +90,7 @@ class Decoder:
             if layer is self.layers[-1]:  # the cache is written; the rest only makes logits
                 x, attended = ops.outputs(x), ops.outputs(attended)
             x = ops.linear(attended, layer.attention_output, residual=x)
-            hidden = ops.linear(ops.rms_norm(x, layer.feed_forward_norm), layer.gate_and_up)
-            hidden = ops.swiglu(hidden)
-            x = ops.linear(hidden, layer.down, residual=x)
+            x = _feed_forward(ops, x, layer)
         return ops.linear(ops.rms_norm(x, self.output_norm), self.output)
 
     def _layer(self, name: str) -> Layer:
