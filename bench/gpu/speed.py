@@ -139,6 +139,8 @@ def measure(spec: tiny_models.Spec, vocabulary: int, folder: Path, copied: int =
         baseline = transformers_for(spec, vocabulary)
         for workload in (each for each in WORKLOADS if each.target):
             theirs[workload.name] = rate(baseline, workload, vocabulary, rounds=1)
+    else:
+        print("No baseline: torch and transformers are not installed")
     print("\n| Workload | Shoal | Target | transformers, BF16 |\n|---|---|---|---|")
     for workload in WORKLOADS:
         figures = ours[workload.name], workload.target, theirs.get(workload.name)

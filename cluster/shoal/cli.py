@@ -118,12 +118,14 @@ def inspect_model(model: Model, config: Config = None, **options: Any) -> None:
     """Tell what a model is, what memory it needs, and how much cache will fit."""
     from shoal import inspection, sources
     from shoal_core.modelfile import ModelFile
+    from shoal_worker import devices
 
     settings = ModelOptions.load(gather(model, options, config))
     with progress_bars() as bars:
         file = ModelFile.open(sources.resolve(model, bars))
+        budget = devices.choose(file, settings, bars)
     name = settings.alias or sources.display_name(model)
-    for label, text in inspection.describe(name, file, settings).items():
+    for label, text in inspection.describe(name, file, settings, budget).items():
         print(f"{label:<18}{printable(text)}")
 
 

@@ -106,9 +106,9 @@ class Cluster:
         with progress_bars(self._progress) as bars:
             file = ModelFile.open(sources.resolve(self._model, bars))
             name = self._options.alias or sources.display_name(self._model)
-            task = bars.add_task("Loading", total=1)
-            budget = devices.choose(file, self._options)
+            budget = devices.choose(file, self._options, bars)
             self.deployment = sizing.deploy(name, file, self._options, budget)
+            task = bars.add_task("Loading", total=1)
             head.send((self.deployment, self._server))
             while isinstance(news := head.receive(), Loading):
                 bars.update(task, completed=news.done)

@@ -9,14 +9,15 @@ from shoal_core.config import ModelOptions
 from shoal_core.errors import ModelError
 from shoal_core.modelfile import ModelFile
 from shoal_router.text.tokenizer import Tokenizer
-from shoal_worker import devices, sizing
+from shoal_worker import sizing
 from shoal_worker.models.decoder import Decoder
 
 
-def describe(name: str, file: ModelFile, options: ModelOptions) -> dict[str, str]:
+def describe(
+    name: str, file: ModelFile, options: ModelOptions, budget: sizing.Budget
+) -> dict[str, str]:
     """Raises if the model cannot be served at all. That it does not fit here is only a line."""
     model, tokenizer = Decoder(file), Tokenizer(file)
-    budget = devices.choose(file, options)
     sizes: Counter[str] = Counter()
     for tensor in file.tensors.values():
         sizes[tensor.type.name] += tensor.size

@@ -57,12 +57,12 @@ class ModelOptions(_Options):
         256,
         ge=1,
         le=8192,
-        description="The most prompt tokens that one step computes. On a GPU, the default is 2048.",
+        description="The most prompt tokens that one step computes (2048 on a GPU).",
     )
     busy_chunk_tokens: int = Field(
         64,
         ge=1,
-        description="The same while others are decoding, whose pauses it bounds. On a GPU, 512.",
+        description="The same while others are decoding (512 on a GPU). It bounds their pauses.",
     )
     hang_seconds: float = Field(
         30, ge=2, le=3600, description="A worker that is silent for this long is replaced."

@@ -6,15 +6,17 @@ import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import psutil
 import pytest
 
 from shoal import Client, Cluster
 from shoal_core.config import ModelOptions
 from shoal_core.errors import DeviceError
 from shoal_core.modelfile import ModelFile
-from shoal_worker import devices
+from shoal_worker import devices, sizing
 from tests.support import tiny_models, vocabularies
-from tests.support.commands import SHOAL, served
+from tests.support.commands import SHOAL, alive, served
+from tests.support.serving import until
 
 pytest.importorskip("triton")
 
@@ -115,6 +117,27 @@ def test_a_model_that_does_not_fit_the_gpu_is_refused_with_the_figures(model, ma
     assert "100.0 MB is free on the Stand-in GPU (take a smaller model, or use" in result.stderr
     assert choose(model, "auto").device == "cpu"
     assert "100.0 MB is free" in caplog.text
+
+
+def test_auto_passes_over_a_gpu_with_room_for_only_a_short_context(model, monkeypatch, caplog):
+    cramped = sizing.Budget("cuda", "RTX", memory=200 * 256, fixed=0, per_token=256)
+    monkeypatch.setattr(devices.cuda, "installed", lambda: True)
+    monkeypatch.setattr(devices, "_survey", lambda *arguments: cramped)
+    assert choose(model, "auto").device == "cpu"
+    assert "the RTX has room for a context of only 172 tokens" in caplog.text
+    assert choose(model, "auto", ctx=128) == choose(model, "cuda") == cramped
+
+
+def test_a_check_that_hangs_ends_with_its_parent(model, machine, tmp_path):
+    mark = tmp_path / "hanging"
+    machine(f"import time; open({str(mark)!r}, 'w'); time.sleep(60)")
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([SHOAL, "inspect", model], env=environment) as process:
+        until(mark.exists, seconds=30)
+        children = psutil.Process(process.pid).children()
+        process.kill()
+    assert children
+    until(lambda: not alive(children), seconds=10)
 
 
 def test_inspect_tells_of_the_gpu(model, machine):

@@ -11,7 +11,7 @@ TOKEN = 4 * 2 * 2 * 64 * 2  # layers, keys and values, KV heads, head size, F16
 
 
 def plan_for(path, room_for, device, **options):
-    file, settings = ModelFile.open(path), ModelOptions(**options)
+    file, settings = ModelFile.open(path), ModelOptions(device=device, **options)
     memory = sizing.host(file, ModelOptions()).fixed + room_for * TOKEN
     budget = replace(sizing.host(file, settings), device=device, name="H100", memory=memory)
     return sizing.deploy("tiny", file, settings, budget)
@@ -40,12 +40,12 @@ def test_the_defaults_fit_the_memory(tiny, room_for, options, settled):
 def test_too_little_memory_names_the_file_the_figures_and_the_way_out(tiny):
     with pytest.raises(ModelError, match=r"llama.gguf: needs .* MB .*--cache-tokens to 512\)"):
         deploy(tiny(), 512, ctx=1024)
-    with pytest.raises(ModelError, match="take a smaller model"):
-        deploy(tiny(), -1000)
+    with pytest.raises(ModelError, match=r"\(take a smaller model\)"):
+        deploy(tiny(), -10_000)
 
 
 def test_the_buffers_of_a_larger_step_count(tiny):
-    with pytest.raises(ModelError, match="take a smaller model"):
+    with pytest.raises(ModelError, match="smaller model, or lower --ctx, --chunk-tokens"):
         deploy(tiny(), 1024, chunk_tokens=8192)
 
 

@@ -69,11 +69,10 @@ def deploy(name: str, file: ModelFile, options: ModelOptions, budget: Budget) ->
     context = options.ctx or min(model.trained_context, options.cache_tokens or affordable)
     cache = options.cache_tokens or max(context, min(affordable, contexts * context))
     if cache > most:
-        way_out = f"lower --ctx and --cache-tokens to {most:,}" if most else "take a smaller model"
         available = f"is free on the {budget.name}" if on_gpu else "of memory is available"
         raise file.error(
             f"needs {decimal(budget.needed(cache))} with a cache of {cache:,} tokens, and "
-            f"{decimal(budget.memory)} {available} ({way_out}{', or use --device cpu' * on_gpu})"
+            f"{decimal(budget.memory)} {available} ({_way_out(file, options, budget)})"
         )
     return Deployment(
         name,
@@ -87,6 +86,16 @@ def deploy(name: str, file: ModelFile, options: ModelOptions, budget: Budget) ->
         budget.device,
         budget.name,
     )
+
+
+def _way_out(file: ModelFile, options: ModelOptions, budget: Budget) -> str:
+    if budget.tokens:
+        ways = [f"lower --ctx and --cache-tokens to {budget.tokens:,}"]
+    else:
+        ways = ["take a smaller model"]
+        if file.size + _RUNTIME_BYTES < budget.memory:  # then it is the buffers that do not fit
+            ways.append("lower --ctx, --chunk-tokens and --max-running")
+    return ", or ".join([*ways, "use --device cpu"] if options.device == "cuda" else ways)
 
 
 def capacity(model: Model, options: ModelOptions, context: int, cache_tokens: int) -> Capacity:
