@@ -71,7 +71,7 @@ def test_a_graph_takes_more_tasks_than_it_has_programs(load, tensor, monkeypatch
 def test_a_busy_gpu_gives_the_same_bits_every_time(request, tensor):
     """On a GPU, a race needs a matrix of real size to show. The interpreter has none."""
     real = request.config.option.gpu
-    x = tensor(300, 4096 if real else 128, Type.F16)
+    x = tensor(300, 4096 if real else 1024, Type.F16)
     layer = Linear((tensor(128, x.shape[1], Type.Q4_0),) * (64 if real else 1))
     capacity = Capacity(512, 300, 1, {FullAttention(): 16})
     program = backends.cuda(real).load(lambda ops: ops.linear(ops.embed(x), layer), capacity)
@@ -80,3 +80,7 @@ def test_a_busy_gpu_gives_the_same_bits_every_time(request, tensor):
     assert np.array_equal(whole, np.tile(whole[:, :128], len(layer.weights)))
     for count in [1, 16, 32, 64, 256, 300] * 20 if real else [1, 16]:
         assert np.array_equal(step(program, Span(range(count), 0, tables, False)), whole[:count])
+    # Every count of a tile's programs is back at zero, or the next launch would not wait for all.
+    call = program.recording.recorder.calls[-1]
+    arrivals = call.arguments[call.variant.kernel.arg_names.index("arrivals") - 1]
+    assert not program.executor.receiver(arrivals)(*arrivals.shape)().any()
