@@ -14,6 +14,7 @@ from tests.support import backends, engines, tiny_models
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the CUDA tests, on a real GPU")
+    parser.addoption("--slow-gpu", action="store_true", help="take few steps, for a sanitizer")
 
 
 def pytest_configure(config):
@@ -41,7 +42,11 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         real = metafunc.config.option.gpu
         marks = pytest.mark.gpu, pytest.mark.interpreted
-        cuda = [pytest.param(backends.cuda(real), marks=marks)] if find_spec("triton") else []
+        cuda = (
+            [pytest.param(backends.cuda(metafunc.config), marks=marks)]
+            if find_spec("triton")
+            else []
+        )
         metafunc.parametrize(
             "backend", ([] if real else backends.cpus()) + cuda, ids=lambda b: b.name
         )

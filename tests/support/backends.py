@@ -10,7 +10,7 @@ class Backend:
     name: str
     _load: Callable
     halves: bool = False  # its matmuls and attention take F16 operands; otherwise 8 bits and F32
-    slow: bool = False  # it is interpreted, so a test should take few steps
+    slow: bool = False  # it is interpreted or sanitized, so a test should take few steps
 
     def load(self, forward, capacity, threads=2):
         return self._load(SimpleNamespace(forward=forward), capacity, threads)
@@ -31,11 +31,11 @@ def cpus():
     return [backend(isa) for isa in supported()]
 
 
-def cuda(real):
+def cuda(config):
     def load(model, capacity, threads):
         from shoal_worker.backends.cuda.device import Device
         from shoal_worker.backends.cuda.program import CudaProgram, Recording
 
         return CudaProgram(Recording(model, capacity), Device())
 
-    return Backend("cuda", load, halves=True, slow=not real)
+    return Backend("cuda", load, halves=True, slow=config.option.slow_gpu or not config.option.gpu)

@@ -19,7 +19,7 @@ CUDA = "shoal_worker.backends.cuda"
 @pytest.fixture
 def load(request):
     capacity = Capacity(512, 16, 5, {FullAttention(): 5})
-    return lambda forward: backends.cuda(request.config.option.gpu).load(forward, capacity)
+    return lambda forward: backends.cuda(request.config).load(forward, capacity)
 
 
 @pytest.fixture
@@ -70,11 +70,11 @@ def test_a_graph_takes_more_tasks_than_it_has_programs(load, tensor, monkeypatch
 
 def test_a_busy_gpu_gives_the_same_bits_every_time(request, tensor):
     """On a GPU, a race needs a matrix of real size to show. The interpreter has none."""
-    real = request.config.option.gpu
+    real = not (backend := backends.cuda(request.config)).slow
     x = tensor(300, 4096 if real else 1024, Type.F16)
     layer = Linear((tensor(128, x.shape[1], Type.Q4_0),) * (64 if real else 1))
     capacity = Capacity(512, 300, 1, {FullAttention(): 16})
-    program = backends.cuda(real).load(lambda ops: ops.linear(ops.embed(x), layer), capacity)
+    program = backend.load(lambda ops: ops.linear(ops.embed(x), layer), capacity)
     tables = {FullAttention(): range(16)}
     whole = step(program, Span(range(300), 0, tables, False))
     assert np.array_equal(whole, np.tile(whole[:, :128], len(layer.weights)))

@@ -44,7 +44,7 @@ def sampler(request, tmp_path):
         logits.tofile(path := tmp_path / "logits")
         table, rows = Tensor("test", Type.F32, logits.shape, path, 0, logits.nbytes), len(logits)
         capacity = Capacity(32, 32, 32, {FullAttention(): 1})
-        backend = backends.cuda(request.config.option.gpu)
+        backend = backends.cuda(request.config)
         program = backend.load(lambda ops: ops.outputs(ops.embed(table)), capacity)
         program.run([Span([row], 0, {FullAttention(): [0]}, True) for row in range(rows)])
         return lambda draws: program.sample(draws)()
