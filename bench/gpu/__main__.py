@@ -16,7 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SANITIZER = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--print-limit=10"]
-SANITIZER += ["--report-api-errors=no"]  # Python raises those that matter
+# Python takes a while to its first CUDA call, and raises the errors of calls itself.
+SANITIZER += ["--launch-timeout=0", "--report-api-errors=no"]
 # Each with its seconds, which come to under eight minutes. The tests compile for the other two.
 STAGES = {
     "tests": ([*PYTEST, f"--numprocesses={min(os.cpu_count() or 1, 12)}"], 200),
