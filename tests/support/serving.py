@@ -58,7 +58,11 @@ class LocalWorker:
         def load(on_progress):
             steps.loading.wait()
             engine = load_engine(plan, on_progress)
-            run = engine.program.run
+
+            def run(spans, start=engine.program.run):
+                """The result is the rows of logits themselves, for a hook to spoil."""
+                start(spans)
+                return engine.program._logits[: sum(span.wants_logits for span in spans)]
 
             def hooked(spans):
                 try:
