@@ -1,7 +1,10 @@
 """Every kernel compiles for Ampere and Hopper, with no GPU, and into the code that was meant."""
 
+import ast
 import importlib
 import pkgutil
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -90,6 +93,25 @@ def test_a_gpu_with_less_shared_memory_gets_shorter_pipelines_or_a_refusal(varia
     assert compiler.build([largest], RTX_4090)[largest].shared_bytes <= RTX_4090.shared_bytes
     with pytest.raises(DeviceError, match=r"attend needs .* of shared memory .* the GPU has 1,000"):
         compiler.build(variants("attend"), Target(80, 1000))
+
+
+def test_no_two_threads_parse_python_at_once(variants, tmp_path, monkeypatch):
+    """Some releases of Python keep the parser's depth in one counter, and raise SystemError."""
+    busy, clashes, threads = threading.Lock(), [], set()
+
+    def parse(*arguments, real=ast.parse):
+        threads.add(threading.get_ident())
+        clashes.append(busy.locked())
+        with busy:
+            time.sleep(0.05)
+            return real(*arguments)
+
+    monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "available_cores", lambda: 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(ast, "parse", parse)
+        compiler.build(variants("enlist", "edit"), H100)
+    assert (len(threads), any(clashes)) == (2, False)
 
 
 def test_cubins_are_kept_and_a_damaged_one_is_compiled_again(variants, tmp_path, monkeypatch):

@@ -7,12 +7,13 @@ import hashlib
 import pickle
 import re
 import tempfile
+import threading
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -36,6 +37,20 @@ class Binary(NamedTuple):
     threads: int
     shared_bytes: int
     null_pointers: int  # that follow its arguments
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    """Threads take turns at the stages that parse Python: `ast.parse` is not safe for two."""
+
+    _turn = threading.RLock()
+
+    def hash(self) -> Any:
+        with self._turn:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any, **keywords: Any) -> Any:
+        with self._turn:
+            return super().make_ir(*arguments, **keywords)
 
 
 def build(variants: Iterable[Variant], target: Target) -> dict[Variant, Binary]:
@@ -75,7 +90,7 @@ def _compile(variant: Variant, target: Target) -> Binary:
     }
     for stages in range(variant.stages, 0, -1):
         compiled = triton.compile(
-            ASTSource(kernel, signature, constants, hints),
+            _Source(kernel, signature, constants, hints),
             target=GPUTarget("cuda", target.capability, 32),
             # A multiply and an add are fused only where the source says so, in every variant.
             options={"num_warps": variant.warps, "num_stages": stages, "enable_fp_fusion": False},
