@@ -97,7 +97,7 @@ def test_a_gpu_with_less_shared_memory_gets_shorter_pipelines_or_a_refusal(varia
 
 def test_no_two_threads_parse_python_at_once(variants, tmp_path, monkeypatch):
     """Some releases of Python keep the parser's depth in one counter, and raise SystemError."""
-    busy, clashes, threads = threading.Lock(), [], set()
+    wanted, busy, clashes, threads = variants("enlist", "edit"), threading.Lock(), [], set()
 
     def parse(*arguments, real=ast.parse):
         threads.add(threading.get_ident())
@@ -110,7 +110,7 @@ def test_no_two_threads_parse_python_at_once(variants, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "available_cores", lambda: 2)
     with monkeypatch.context() as patch:
         patch.setattr(ast, "parse", parse)
-        compiler.build(variants("enlist", "edit"), H100)
+        compiler.build(wanted, H100)
     assert (len(threads), any(clashes)) == (2, False)
 
 

@@ -62,16 +62,17 @@ def self_check(recording: Recording, device: Device) -> None:
 
 
 def _check_weights(device: Device, kind: Type, rng: np.random.Generator) -> None:
-    table, norm = _random(kind, (_ROWS, 1024), rng), Norm(rng.random(1024, np.float32), 1e-5)
+    table = _random(kind, (_ROWS, 1024), rng)
+    # Of both signs, or a row's product with itself would dwarf the rest.
+    norm = Norm(rng.standard_normal(1024, np.float32), 1e-5)
     tokens, weights = np.arange(_TOKENS) % _ROWS, table.floats().astype(np.float64)
     x = weights / np.sqrt(np.mean(weights**2, 1, keepdims=True) + norm.epsilon) * norm.weight
     copies = 4 * device.processors  # a race may show only while programs compete
     gate, up = np.split(np.tile(x @ weights.T, copies), 2, axis=1)
 
     def forward(ops: Ops[Any]) -> Any:
-        return ops.swiglu(
-            ops.linear(ops.rms_norm(ops.embed(table), norm), Linear((table,) * copies))
-        )
+        normed = ops.rms_norm(ops.embed(table), norm)
+        return ops.swiglu(ops.linear(normed, Linear((table,) * copies)))
 
     known = (gate * (1 + np.tanh(gate / 2)) / 2 * up).astype(np.float32)
     _check(device, f"{kind.name} weights", forward, tokens, known[tokens])
@@ -79,15 +80,9 @@ def _check_weights(device: Device, kind: Type, rng: np.random.Generator) -> None
 
 def _check_attention(device: Device, layer: Attention, rng: np.random.Generator) -> None:
     """With queries and keys of all ones, a score depends only on the distance."""
-    size, rotation, norm = (
-        layer.head_size,
-        layer.rotation,
-        Norm(np.ones(layer.head_size, "f4"), 0.0),
-    )
-    norm_or_none = norm if layer.query_norm else None
-    layer = dataclasses.replace(
-        layer, scale=size**-0.5, query_norm=norm_or_none, key_norm=norm_or_none
-    )
+    size, rotation = layer.head_size, layer.rotation
+    norm = layer.query_norm and Norm(np.ones(size, np.float32), 0.0)
+    layer = dataclasses.replace(layer, scale=size**-0.5, query_norm=norm, key_norm=norm)
     heads = np.ones((_TOKENS, layer.heads + 2 * layer.kv_heads, size))
     values = heads[:, -layer.kv_heads :] = rng.standard_normal((_TOKENS, layer.kv_heads, size))
     qkv, tokens = _floats(heads.reshape(_TOKENS, -1), Type.F32), np.arange(_TOKENS)
