@@ -3,6 +3,7 @@
 import hashlib
 import math
 import struct
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +18,18 @@ COLDEST = 1e-5  # below this temperature, greedy
 BUCKET = 512  # a draw picks a bucket and then a token, which spares a long running sum
 
 
-class Edits(NamedTuple):
-    """What bias and penalties do to some logits, in this order."""
+class How(IntEnum):
+    ADD = 0
+    SCALE = 1  # divides a positive logit, and multiplies a negative one
+    SUBTRACT = 2
 
-    ids: Ids  # each once
-    bias: Floats  # is added
-    penalty: Floats  # divides a positive logit, and multiplies a negative one
-    cost: NDArray[np.float64]  # is subtracted
+
+class Edit(NamedTuple):
+    """A change to some logits, for bias or a penalty. They apply in the order of `How`."""
+
+    how: How
+    ids: Ids  # only those of `SCALE` may repeat, and count once
+    amounts: NDArray[np.floating] | np.float32
 
 
 def sample(rows: Floats, draw: Draw) -> Token | None:
@@ -48,28 +54,18 @@ def sample(rows: Floats, draw: Draw) -> Token | None:
     return Token(chosen, float(logits[chosen]) - normalizer, ranked)
 
 
-def edits_for(draw: Draw) -> Edits | None:
-    settings, tokens = draw.settings, draw.tokens
-    repeats = settings.repeat_penalty != 1 and settings.repeat_last_n != 0
-    counts = settings.presence_penalty or settings.frequency_penalty
-    if not (settings.logit_bias or repeats or counts):
-        return None
-    window = len(tokens) if settings.repeat_last_n < 0 else settings.repeat_last_n
-    biased = np.array(list(settings.logit_bias), np.int32)
-    seen = np.array(tokens[-window:] if repeats else (), np.int32)
-    own = np.array(tokens[len(tokens) - draw.emitted :] if counts else (), np.int32)
-    # In time that is linear: a window may be a whole context, and this runs for every token.
-    everything = np.concatenate([biased, seen, own])
-    present = np.zeros(everything.max(initial=0) + 1, bool)
-    present[everything] = True
-    ids, place = np.flatnonzero(present), np.empty(len(present), np.int32)
-    place[ids] = np.arange(len(ids))
-    bias, penalty = np.zeros(len(ids), np.float32), np.ones(len(ids), np.float32)
-    bias[place[biased]] = list(settings.logit_bias.values())
-    penalty[place[seen]] = settings.repeat_penalty
-    times = np.bincount(place[own], minlength=len(ids))
-    cost = settings.presence_penalty * (times > 0) + settings.frequency_penalty * times
-    return Edits(ids, bias, penalty, cost.astype(np.float64))
+def edits_for(draw: Draw) -> list[Edit]:
+    settings, tokens, edits = draw.settings, draw.tokens, []
+    if bias := settings.logit_bias:
+        edits.append(Edit(How.ADD, np.array([*bias]), np.array([*bias.values()], np.float32)))
+    if settings.repeat_penalty != 1 and settings.repeat_last_n != 0:
+        seen = tokens[:] if settings.repeat_last_n < 0 else tokens[-settings.repeat_last_n :]
+        edits.append(Edit(How.SCALE, np.asarray(seen), np.float32(settings.repeat_penalty)))
+    if draw.emitted and (settings.presence_penalty or settings.frequency_penalty):
+        ids, times = np.unique(tokens[-draw.emitted :], return_counts=True)
+        costs = settings.presence_penalty + settings.frequency_penalty * times
+        edits.append(Edit(How.SUBTRACT, ids, costs))
+    return edits
 
 
 def uniforms_for(draw: Draw) -> tuple[float, float]:
@@ -79,9 +75,14 @@ def uniforms_for(draw: Draw) -> tuple[float, float]:
     return (first >> 16) / 2**48, (second >> 16) / 2**48
 
 
-def _edited(logits: Floats, edits: Edits) -> Floats:
-    scores, some = logits.copy(), logits[edits.ids] + edits.bias
-    scores[edits.ids] = np.where(some > 0, some / edits.penalty, some * edits.penalty) - edits.cost
+def _edited(logits: Floats, edits: list[Edit]) -> Floats:
+    scores = logits.copy()
+    for how, ids, amounts in edits:
+        some = scores[ids]
+        if how is How.SCALE:
+            scores[ids] = np.where(some > 0, some / amounts, some * amounts)
+        else:
+            scores[ids] = some + amounts if how is How.ADD else some - amounts
     return scores
 
 

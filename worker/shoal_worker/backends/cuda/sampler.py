@@ -11,7 +11,7 @@ from shoal_worker.backends.cuda.executor import Executor, Sender
 from shoal_worker.backends.cuda.kernels import sampling as kernels
 from shoal_worker.backends.cuda.plan import Buffer, Plan, Shape, cdiv
 from shoal_worker.backends.interface import Draw, Sampled
-from shoal_worker.sampling import BUCKET, COLDEST, edits_for, uniforms_for
+from shoal_worker.sampling import BUCKET, COLDEST, Edit, How, edits_for, uniforms_for
 
 _SLOTS = next_power_of_2(1 + MAX_TOP_LOGPROBS)  # of a draw's results
 _EDITS = 1 << 17  # that are sent at a time
@@ -80,7 +80,7 @@ class Sampler:
 
     def _changes(self, draws: Sequence[Draw]) -> NDArray[np.float64]:
         parts = [
-            np.column_stack([index * self._stride + edits.ids, *edits[1:]])
+            _merged(edits, index * self._stride)
             for index, edits in enumerate(map(edits_for, draws))
             if edits
         ]
@@ -93,6 +93,20 @@ class Sampler:
         (_, logprob), *top = results[: 1 + min(wanted, self._size)].tolist()
         top.sort(key=lambda pair: -pair[1])
         return Token(id, logprob, [(int(id), logprob) for id, logprob in top])
+
+
+def _merged(edits: list[Edit], start: int) -> NDArray[np.float64]:
+    """A row for each token that is edited, so that one launch does it all, in any order."""
+    everything = np.concatenate([edit.ids for edit in edits])
+    present = np.zeros(everything.max() + 1, bool)  # not a sort: a window may be a whole context
+    present[everything] = True
+    ids, row = np.flatnonzero(present), np.empty(len(present), np.int32)
+    row[ids] = np.arange(len(ids))
+    rows = np.zeros((len(ids), 1 + len(How)))
+    rows[:, 0], rows[:, 1 + How.SCALE] = start + ids, 1
+    for how, some, amounts in edits:
+        rows[row[some], 1 + how] = amounts
+    return rows
 
 
 def _settings(draw: Draw) -> tuple[float, ...]:

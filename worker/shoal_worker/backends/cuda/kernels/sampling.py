@@ -56,7 +56,7 @@ def rank(
 
 @triton.jit(do_not_specialize=["count"])
 def edit(count: tl.tensor, edits: tl.tensor, lists: tl.tensor, TILE: tl.constexpr) -> None:
-    """Apply `sampling.Edits`, each as four F64: its place in `lists`, bias, penalty and cost."""
+    """Each is four F64: a place in `lists`, and an amount for each `sampling.How`."""
     index = tl.program_id(0) * TILE + tl.arange(0, TILE)
     inside = index < count
     edits += 4 * index
