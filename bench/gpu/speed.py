@@ -15,7 +15,6 @@ import numpy as np
 
 from shoal_core.messages import Emitted, Sampling, Submit
 from shoal_core.modelfile import ModelFile
-from shoal_worker.backends.batch import Extent
 from shoal_worker.backends.cuda.device import Device
 from shoal_worker.backends.cuda.plan import Call, Shape
 from shoal_worker.backends.cuda.program import CudaProgram
@@ -91,7 +90,7 @@ def profile(program: CudaProgram) -> str:
     shape = shape._replace(tasks=None) if shape.tokens == shape.outputs else shape
     groups: defaultdict[str, list[Call]] = defaultdict(list)
     for call in recorder.calls:
-        if (shape.tokens if call.extent is Extent.TOKENS else shape.outputs) in call.counts:
+        if shape.rows(call.extent) in call.counts:
             constants = dict(call.variant.constants)
             name = constants.get("OPERATION", call.variant.kernel.__name__)
             if name == "matmul":

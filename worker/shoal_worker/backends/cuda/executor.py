@@ -35,9 +35,8 @@ class Executor:
         ]
 
         def launch(shape: Shape) -> None:
-            counts = shape.tokens, shape.outputs
             for call, kernel, arguments in bound:
-                if (count := counts[call.extent]) in call.counts:
+                if (count := shape.rows(call.extent)) in call.counts:
                     kernel(
                         call.grid(shape),
                         (np.int32(count), *arguments) if call.counted else arguments,

@@ -46,6 +46,9 @@ class Shape(NamedTuple):
     outputs: int
     tasks: int | None = None
 
+    def rows(self, extent: Extent) -> int:
+        return self.tokens if extent is Extent.TOKENS else self.outputs
+
 
 Argument = Buffer | Part | int | float | None
 Grid = tuple[int, ...]

@@ -189,7 +189,7 @@ class Recorder:
         arrivals = self._shared("arrivals", np.int32, _PROGRAMS * TILES[-1].counts.start)
 
         def grid(tile: Tile, shape: Shape) -> Grid:
-            count = shape.tokens if extent is Extent.TOKENS else shape.outputs
+            count = shape.rows(extent)
             return cdiv(count, tile.tokens), padded // tile.rows, 1 if tile.folds else segments
 
         for tile in (tile for tile in TILES if tile.counts.start <= self._most[extent]):
@@ -222,7 +222,7 @@ class Recorder:
         columns, extent, source = next_power_of_2(x.width), x.extent, x.source.buffer
         self._add(
             rowwise.rowwise,
-            lambda shape: (shape.tokens if extent is Extent.TOKENS else shape.outputs,),
+            lambda shape: (shape.rows(extent),),
             *(source, self._input(self.batch.outputs), x.weight, out.buffer, out.scales),
             *(x.width, source.shape[1], out.buffer.shape[1], x.epsilon),
             OPERATION=x.operation,
