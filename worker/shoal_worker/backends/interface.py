@@ -45,11 +45,13 @@ class Rotation:
     adjacent: bool  # pairs are (2i, 2i + 1); otherwise (i, i + the number of pairs)
     magnitude: float = 1.0
 
-    def table(self, positions: NDArray[np.int64]) -> Floats:
-        """[position, cosine or sine, pair]"""
-        angles = np.multiply.outer(positions, self.frequencies)
-        turns = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        return np.asarray(turns * self.magnitude, np.float32)
+    def tabulate(self, table: Floats) -> Floats:
+        """Fill [position, cosine or sine, pair], in pieces, since the angles take far more room."""
+        for start in range(0, len(table), 4096):
+            piece = table[start : start + 4096]
+            angles = np.multiply.outer(np.arange(start, start + len(piece)), self.frequencies)
+            piece[:] = np.stack([np.cos(angles), np.sin(angles)], axis=1) * self.magnitude
+        return table
 
 
 @dataclass(frozen=True, eq=False)

@@ -98,10 +98,8 @@ class PagedCache:
             kept, reserved = kind.needed(start), claim.reserved[kind]
             if not kind.appends:
                 self._drop(pool, table, kept)
-            table[written.start :] = [HOLE] * (written.start - len(table)) + reserved[
-                : len(written)
-            ]
-            del reserved[: len(written)]
+            taken, claim.reserved[kind] = reserved[: len(written)], reserved[len(written) :]
+            table[written.start :] = [HOLE] * (written.start - len(table)) + taken
             for index in range(start // BLOCK_TOKENS, stop // BLOCK_TOKENS):
                 if table[index] != HOLE:
                     pool.publish(table[index], claim.key(index))

@@ -197,13 +197,8 @@ class Recorder:
         return padded
 
     def _tabulate(self, rotation: Rotation) -> Floats:
-        context = self._capacity.context
-        table = self._arena.zeros((context, 2, len(rotation.frequencies)), np.float32)
-        for start in range(0, context, 4096):
-            table[start : start + 4096] = rotation.table(
-                np.arange(start, min(start + 4096, context))
-            )
-        return table
+        shape = self._capacity.context, 2, len(rotation.frequencies)
+        return rotation.tabulate(self._arena.zeros(shape, np.float32))
 
     def _load_matrix(self, weights: tuple[Tensor, ...]) -> NDArray[np.uint8]:
         """Tensors of one type, one below the other, as [strip, bytes]."""

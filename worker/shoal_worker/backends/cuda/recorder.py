@@ -254,9 +254,8 @@ class Recorder:
         return Part(self.inputs, (array.ctypes.data - self.batch.words.ctypes.data) // 4)
 
     def _tabulate(self, rotation: Rotation) -> Buffer:
-        context = self._capacity.context
-        shape = context, 2, len(rotation.frequencies)
-        return self.plan.buffer(shape, np.float32, lambda: rotation.table(np.arange(context)))
+        shape = self._capacity.context, 2, len(rotation.frequencies)
+        return self.plan.buffer(shape, np.float32, lambda: rotation.tabulate(np.empty(shape, "f4")))
 
 
 def _attend_grid(layer: Attention, segments: int, shape: Shape) -> Grid:

@@ -88,8 +88,10 @@ class Sampler:
 
     def _token(self, draw: Draw, results: NDArray[np.float64]) -> Token | None:
         id, wanted = int(results[0, 0]), draw.settings.top_logprobs
-        if id < 0 or wanted is None:
-            return None if id < 0 else Token(id)
+        if id < 0:
+            return None
+        if wanted is None:
+            return Token(id)
         (_, logprob), *top = results[: 1 + min(wanted, self._size)].tolist()
         top.sort(key=lambda pair: -pair[1])
         return Token(id, logprob, [(int(id), logprob) for id, logprob in top])
