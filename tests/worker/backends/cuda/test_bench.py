@@ -20,7 +20,9 @@ def test_the_benchmark_reports_every_workload(gpu, unchecked_engine, tmp_path, c
 
 def test_its_tests_are_found_without_ray_or_the_cpu_compiler():
     absent = "import sys; sys.modules.update(ray=None, numba=None, llvmlite=None, fastapi=None)"
-    code = f"{absent}; import pytest; sys.exit(pytest.main(['--gpu', '--collect-only', '-q']))"
+    cupy = "from tests.support.gpu import stand_in; stand_in.install()"  # the extra may be absent
+    collect = "import pytest; sys.exit(pytest.main(['--gpu', '--collect-only', '-q']))"
+    code = f"{absent}; {cupy}; {collect}"
     found = subprocess.check_output([sys.executable, "-c", code], cwd=command.ROOT, text=True)
     for name in "test_operations", "test_sampler", "test_invariance", "test_agreement":
         assert f"{name}.py::" in found
